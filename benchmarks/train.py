@@ -1,0 +1,99 @@
+"""Training tokens a second: `octavo.train` with its usual logging, against transformers' Mixtral. Both use AdamW."""
+
+import contextlib
+import functools
+import itertools
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import tyro
+
+import octavo
+from benchmarks.harness import print_ratio, race
+from benchmarks.shapes import SHAPES, mixtral
+from lm_core.data.batches import Layout, training_windows
+from lm_core.data.prepare import open_corpus
+from lm_core.precision import fastest_dtype
+from lm_core.training.loop import Observer
+from octavo.config_files import override
+
+WARMUP_STEPS = 2
+
+
+class _Stopwatch(Observer):
+    def __init__(self) -> None:
+        self.marks: list[tuple[int, float]] = []
+
+    def on_progress(self, step: int, metrics: dict[str, Any]) -> None:
+        if step >= WARMUP_STEPS and "validation/loss" not in metrics:
+            self.marks.append((step, time.perf_counter()))
+
+
+def time_octavo(config: octavo.Config) -> float:
+    stopwatch = _Stopwatch()
+    with tempfile.TemporaryDirectory() as folder:
+        octavo.train(override(config, {"eval_tokens": 1}), folder, observer=stopwatch)
+    (first, started), (last, ended) = stopwatch.marks[0], stopwatch.marks[-1]
+    return (last - first) * config.tokens_per_step / (ended - started)
+
+
+def time_transformers(config: octavo.Config, experts: str, dtype: str, device: str = "cpu") -> float:
+    import torch
+
+    model = mixtral(config.model, experts_implementation=experts).to(device).train()
+    settings = config.optimizer
+    optimizer = torch.optim.AdamW(
+        model.parameters(), settings.learning_rate, (settings.beta1, settings.beta2), weight_decay=0.1, fused=True
+    )
+    corpus, layout = open_corpus(config.data), Layout(config.data.seq_len, 0, 0, 0)
+    for step in range(config.steps):
+        if step == WARMUP_STEPS:
+            started = time.perf_counter()
+        rows = step * config.batch_size + np.arange(config.batch_size)
+        tokens = torch.tensor(training_windows(corpus, layout, config.seed, rows).tokens[:, :-1], device=device).long()
+        with torch.autocast(device, torch.bfloat16) if dtype == "bfloat16" else contextlib.nullcontext():
+            loss = model(tokens, labels=tokens, output_router_logits=True, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+    return (config.steps - WARMUP_STEPS) * config.tokens_per_step / (time.perf_counter() - started)
+
+
+def main(
+    shape: Literal["S", "M", "L", "G", "fine"] = "M", steps: int = 21, rounds: int = 3, sparsity: bool = False
+) -> None:
+    """Times training on one shape.
+
+    Args:
+        shape: See benchmarks/shapes.py.
+        steps: Steps in each round.
+        rounds: Turns that each contender takes.
+        sparsity: Compare with Octavo's own all-experts and dense models, in place of transformers.
+    """
+    config = override(SHAPES[shape], {"steps": steps})
+    model: Any = config.model
+    contenders: dict[str, Callable[[], float]] = {"octavo": functools.partial(time_octavo, config)}
+    if sparsity:
+        others = {
+            "every expert": {"model.top_k": model.num_experts},
+            "dense, equal active FLOPs": {"model.num_experts": 1, "model.expert_dim": model.top_k * model.expert_dim},
+        }
+        contenders |= {name: functools.partial(time_octavo, override(config, c)) for name, c in others.items()}
+        peers = list(others)
+    else:
+        # Without hardware for it, PyTorch's bfloat16 is about a hundred times slower.
+        for experts, dtype in itertools.product(("eager", "grouped_mm"), sorted({"float32", fastest_dtype()})):
+            contenders[f"transformers {experts} {dtype}"] = functools.partial(time_transformers, config, experts, dtype)
+        peers = ["transformers"]
+    results = race(contenders, rounds, "tokens/s")
+    for peer in peers:
+        print_ratio(results, "octavo", peer)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

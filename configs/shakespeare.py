@@ -1,0 +1,24 @@
+"""A small mixture of experts on Tiny Shakespeare, by character. The text is from Andrej Karpathy's char-rnn."""
+
+from octavo import Config, DataConfig, OptimizerConfig, TransformerConfig
+
+TINY_SHAKESPEARE = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e"
+    "/data/tinyshakespeare/input.txt#sha256=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+)
+
+
+def get_config() -> Config:
+    return Config(
+        model=TransformerConfig(dim=96, num_layers=3, num_heads=4, num_kv_heads=2, expert_dim=128),
+        # The first 90% trains and the rest validates, as in nanoGPT, so that the losses compare.
+        data=DataConfig(
+            path=TINY_SHAKESPEARE, format="text", tokenizer="char", seq_len=128, validation_fraction=0.1, test_fraction=0
+        ),
+        optimizer=OptimizerConfig(
+            name="muon", learning_rate=8e-3, schedule="wsd", warmup=0.02, cooldown=0.6, weight_decay=0.1
+        ),
+        steps=1200,
+        batch_size=16,
+        eval_every=400,
+    )

@@ -1,0 +1,6 @@
+"""The same as `octavo eval`. See `python eval.py --help`."""
+
+from octavo.commands import main
+
+if __name__ == "__main__":
+    main("eval")

@@ -1,0 +1,1 @@
+"""Data, training, scoring and sampling, written once for any model."""

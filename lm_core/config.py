@@ -1,0 +1,57 @@
+"""Everything that defines a training run."""
+
+from dataclasses import dataclass, field
+
+from lm_core.data.config import DataConfig
+from lm_core.errors import require
+from lm_core.mesh import MeshConfig
+from lm_core.model import ModelConfig
+from lm_core.settings import Settings
+from lm_core.training.optimizer import OptimizerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    model: ModelConfig
+    data: DataConfig
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+
+    steps: int = 1000
+    """Optimizer steps in the whole run."""
+    seed: int = 0
+    """Decides the initial weights, the order of the data and dropout."""
+    batch_size: int = 16
+    """Windows in a step, over all devices and microbatches."""
+    microbatches: int = 1
+    """Parts that a batch is computed in, one after another, to save memory."""
+    log_every: int = 10
+    """Steps between logs. Each logged figure is the mean since the last."""
+    eval_every: int = 250
+    """Steps between validations. The last step is always validated."""
+    eval_tokens: int = 65_536
+    """Size of the fixed subset that validation scores."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints, besides those at each best validation loss and by the clock."""
+    checkpoint_seconds: float = 300.0
+    """The most time between checkpoints."""
+    keep_every: int | None = None
+    """Steps between checkpoints that are kept for good. The best and the two newest always are."""
+
+    def validate(self) -> None:
+        self.require_positive("steps", "batch_size", "microbatches", "log_every", "eval_every", "eval_tokens")
+        self.require_positive("checkpoint_every", "checkpoint_seconds", "keep_every")
+        require(self.steps < 2**31, f"steps must be below 2**31, not {self.steps}.")
+        require(0 <= self.seed < 2**32, f"seed must be from 0 to 2**32 - 1, not {self.seed}.")
+        require(
+            self.batch_size % self.microbatches == 0,
+            f"batch_size={self.batch_size} must be a multiple of microbatches={self.microbatches}.",
+        )
+        require(
+            self.model.dtype != "float16",
+            "Training in float16 loses small gradients. Set model.dtype to bfloat16 or float32.",
+        )
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch_size * self.data.seq_len

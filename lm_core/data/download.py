@@ -1,0 +1,28 @@
+"""Corpora given by URL."""
+
+import hashlib
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+from lm_core.errors import UserError
+from lm_core.paths import cache_folder
+
+
+def is_url(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def download(url: str) -> Path:
+    """The cached copy of `url`, checked against the hash in its `#sha256=` fragment if it has one."""
+    import pooch  # Slow to import, and few runs need it.
+
+    parts = urlsplit(url)
+    address = parts._replace(fragment="").geturl()
+    folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16]
+    known_hash = parse_qs(parts.fragment).get("sha256", [None])[0]
+    try:
+        return Path(pooch.retrieve(address, known_hash, fname=Path(parts.path).name or "download", path=folder))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Could not download {address}: {error}\nFetch the file another way and pass --config.data.path=FILE."
+        ) from error

@@ -1,0 +1,139 @@
+"""The device mesh, and where arrays live on it. One device is the smallest mesh.
+
+Rows of a batch are split over all three axes. Weights are copied along `data`, and split along `fsdp` and `expert`
+as the model declares with `nn.with_partitioning`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, PyTree, Shaped
+
+from lm_core.errors import require
+from lm_core.model import ModelConfig, Variables
+from lm_core.settings import Settings
+
+AXES = ("data", "fsdp", "expert")
+ROWS = P(AXES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshConfig(Settings):
+    """Axes left unset share the devices: `expert` takes as many as divide the experts, then `fsdp`, then `data`."""
+
+    data: int | None = None
+    """Copies of the whole model, each with its own rows."""
+    fsdp: int | None = None
+    """Parts that every weight matrix is stored in. They are gathered for each use."""
+    expert: int | None = None
+    """Groups of experts. Tokens travel to the experts' devices."""
+
+    def validate(self) -> None:
+        self.require_positive(*AXES)
+
+    def sizes(self, model: ModelConfig, devices: int) -> tuple[int, ...]:
+        """The size of each of `AXES` for this model on this many devices."""
+        limits = _largest_splits(model)
+        sizes = {axis: getattr(self, axis) for axis in AXES if getattr(self, axis)}
+        for axis in sizes.keys() & limits.keys():
+            require(
+                limits[axis] % sizes[axis] == 0,
+                f"mesh.{axis}={sizes[axis]} does not divide this model's weights. Use one of {divisors(limits[axis])}.",
+            )
+        for axis in ("expert", "fsdp", "data"):
+            if axis not in sizes:
+                free = max(1, devices // math.prod(sizes.values()))
+                is_last = len(sizes) == len(AXES) - 1 or axis == "data"
+                sizes[axis] = math.gcd(free, limits.get(axis, free if is_last else 1))
+        require(
+            math.prod(sizes.values()) == devices,
+            f"The mesh {sizes} does not fit the {devices} device(s) here. "
+            f"The three sizes must multiply to {devices}, so each is one of {divisors(devices)}.",
+        )
+        return tuple(sizes[axis] for axis in AXES)
+
+    def build(self, model: ModelConfig) -> Mesh:
+        return jax.make_mesh(self.sizes(model, jax.device_count()), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+@functools.cache
+def _declared_variables(model: ModelConfig) -> tuple[Variables, PyTree[P]]:
+    with jax.set_mesh(None):
+        boxed = jax.eval_shape(lambda: model.init(jax.random.key(0)))
+        return nn.unbox(boxed), nn.get_partition_spec(boxed)
+
+
+def _largest_splits(model: ModelConfig) -> dict[str, int]:
+    """For each axis that the model names, the largest size that divides everything split along it."""
+    shapes, specs = _declared_variables(model)
+    limits: dict[str, int] = {}
+    for array, spec in zip(jax.tree.leaves(shapes), jax.tree.leaves(specs), strict=True):
+        for size, axis in zip(array.shape, spec, strict=False):
+            if axis:
+                limits[axis] = math.gcd(size, limits.get(axis, 0))
+    return limits
+
+
+def abstract_variables(model: ModelConfig, mesh: Mesh | AbstractMesh) -> Variables:
+    """The shape, dtype and sharding of every variable, without making any."""
+    return jax.tree.map(lambda array, spec: placed(array, mesh, spec), *_declared_variables(model))
+
+
+def placed(array: jax.ShapeDtypeStruct, mesh: Mesh | AbstractMesh, spec: P) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+
+def shardings(tree: PyTree) -> PyTree[NamedSharding]:
+    return jax.tree.map(lambda array: array.sharding, tree)
+
+
+def axis_size(axis: str) -> int:
+    return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
+
+
+def device_count() -> int:
+    """Devices in the mesh that is set; 1 if none is."""
+    return math.prod(map(axis_size, AXES))
+
+
+def split_rows(x: Shaped[Array, "batch *rest"]) -> Shaped[Array, "batch *rest"]:
+    """Keeps activations split by rows, so that the compiler gathers weights and not the batch."""
+    return jax.lax.with_sharding_constraint(x, ROWS) if device_count() > 1 else x
+
+
+def on_each_device(function: Callable[..., Any], *in_specs: PyTree[P]) -> Callable[..., Any]:
+    """Runs `function` on each device's own part of its arguments. Its result is split by rows."""
+    if device_count() == 1:
+        return function
+    # Pallas kernels do not declare which axes their results vary over.
+    return jax.shard_map(function, in_specs=in_specs, out_specs=ROWS, check_vma=False)
+
+
+def load_rows(read: Callable[[np.ndarray], PyTree[np.ndarray]], rows: int, mesh: Mesh, axis: int = 0) -> PyTree[Array]:
+    """Arrays split by rows along `axis`. `read` gets row numbers, and each host asks only for its own."""
+    owned = NamedSharding(mesh, ROWS).addressable_devices_indices_map((rows,)).values()
+    mine = np.sort(np.concatenate([np.arange(rows)[index] for index in owned]))
+    sharding = NamedSharding(mesh, P(*[None] * axis, AXES))
+    return jax.tree.map(lambda local: jax.make_array_from_process_local_data(sharding, local), read(mine))
+
+
+def fetch(tree: PyTree[Array]) -> PyTree[np.ndarray]:
+    """Whole arrays, on every host."""
+    return jax.device_get(tree if jax.process_count() == 1 else _replicate(tree))
+
+
+@jax.jit
+def _replicate(tree: PyTree[Array]) -> PyTree[Array]:
+    return jax.lax.with_sharding_constraint(tree, P())

@@ -1,0 +1,107 @@
+"""The one interface between a model and the code that trains, scores and samples it."""
+
+import abc
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from lm_core.errors import require
+from lm_core.precision import fastest_dtype, matmul
+from lm_core.settings import Settings
+
+Variables = dict[str, Any]
+"""Linen collections: "params" learn by gradient, and "state" is whatever a model updates itself."""
+
+Statistics = dict[str, Float[Array, "..."]]
+
+
+class Inputs(NamedTuple):
+    tokens: Int[Array, "batch length"]
+    positions: Int[Array, "batch length"]
+    """How many earlier tokens of the same document are in view."""
+    documents: Int[Array, "batch length"]
+    """Equal within a document of a row, and 0 for padding."""
+    domains: Int[Array, " batch"]
+    """Which source of a mixture each row comes from."""
+
+    @property
+    def is_real(self) -> Bool[Array, "batch length"]:
+        return self.documents > 0
+
+    @classmethod
+    def of(cls, tokens: Int[Array, "batch length"]) -> "Inputs":
+        """Each row as one whole document."""
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        return cls(tokens, positions, jnp.ones_like(tokens), jnp.zeros(len(tokens), jnp.int32))
+
+
+@dataclass(frozen=True)
+class Mode:
+    training: bool = False
+    decode_length: int = 0
+    """While decoding: the most tokens that the sequence will reach. The model keeps what it needs of the past in
+    the "cache" collection, which the first call creates from the whole prompt; later calls bring one token each."""
+
+
+class Head(NamedTuple):
+    """The output layer. It is handed over unapplied, so that the loss need not hold all logits at once."""
+
+    weight: Float[Array, "vocab dim"]
+    bias: Float[Array, " vocab"] | None = None
+
+    def __call__(self, features: Float[Array, "*tokens dim"]) -> Float[Array, "*tokens vocab"]:
+        logits = matmul(features, self.weight, jnp.float32)
+        return logits if self.bias is None else logits + jnp.broadcast_to(self.bias, logits.shape)
+
+
+class Output(NamedTuple):
+    features: Float[Array, "batch predictions dim"]
+    head: Head
+    auxiliary_loss: Float[Array, ""]
+    """Added to the training objective, and never to a reported loss."""
+    statistics: Statistics
+    """Logged under their names, averaged over the steps since the last log."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Settings, abc.ABC):
+    vocab_size: int | None = None
+    """Rows of the embedding and the head. By default the tokenizer's size; more is padding."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Precision of the matmuls. "auto" is bfloat16 where the hardware has it, else float32."""
+
+    @abc.abstractmethod
+    def build(self) -> nn.Module:
+        """A module that maps `(Inputs, Mode)` to an `Output`."""
+
+    @property
+    def lookback(self) -> int:
+        """Leading tokens of a training or scoring window that serve as context only and get no prediction."""
+        return 0
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        return jnp.dtype(fastest_dtype() if self.dtype == "auto" else self.dtype)
+
+    def resolve(self, vocab_size: int, seq_len: int) -> Self:
+        """Fills in what depends on the data or the machine, as a run records it."""
+        require(
+            (self.vocab_size or vocab_size) >= vocab_size,
+            f"model.vocab_size is {self.vocab_size}, but the tokenizer has {vocab_size} tokens. Leave it unset.",
+        )
+        return replace(self, vocab_size=self.vocab_size or vocab_size, dtype=self.compute_dtype.name)  # type: ignore[arg-type]
+
+    def diagnose(self, statistics: dict[str, np.ndarray]) -> list[str]:
+        """Warnings for the user, from the logged statistics."""
+        return []
+
+    def init(self, key: PRNGKeyArray) -> Variables:
+        """Fresh variables. Those that name mesh axes come boxed in `nn.Partitioned`."""
+        rows = jax.sharding.get_abstract_mesh().size or 1
+        inputs = Inputs.of(jnp.zeros((rows, self.lookback + 1), jnp.int32))
+        return dict(self.build().init(key, inputs, Mode(), mutable=["params", "state"]))

@@ -1,0 +1,102 @@
+"""Scoring: every token of a split once, in windows that do not overlap."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from lm_core.data.batches import Layout, Windows, scoring_windows
+from lm_core.data.store import Split
+from lm_core.errors import require
+from lm_core.loss import token_losses
+from lm_core.mesh import fetch, load_rows
+from lm_core.model import Mode, ModelConfig, Variables
+from lm_core.trained import Trained
+
+TOKENS_PER_DEVICE = {"cpu": 2048}
+"""The default batch. A CPU is fastest when activations fit its cache; accelerators get 8 times as many."""
+
+
+@dataclass(frozen=True)
+class Score:
+    nats: float
+    tokens: int
+    bytes: float
+
+    @property
+    def loss(self) -> float:
+        """Nats a token."""
+        return self.nats / self.tokens
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))  # e**710 is past the largest float.
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.nats / math.log(2) / self.bytes
+
+    @classmethod
+    def total(cls, scores: Iterable["Score"]) -> "Score":
+        return cls(*map(sum, zip(*((score.nats, score.tokens, score.bytes) for score in scores), strict=True)))
+
+    def to_json(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
+
+    def __repr__(self) -> str:
+        return f"Score({', '.join(f'{name}={round(value, 4)}' for name, value in self.to_json().items())})"
+
+
+def score_split(
+    model: Trained,
+    split: Split,
+    *,
+    domain: int = 0,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Score:
+    """With `max_tokens`, only evenly spaced windows are scored, the same ones every time."""
+    windows = -(-split.tokens // model.seq_len)
+    count = min(windows, -(-max_tokens // model.seq_len)) if max_tokens else windows
+
+    def read(rows: Int[np.ndarray, " rows"]) -> Windows:
+        starts = (rows * (windows / count) + 0.5).astype(np.int64) * model.seq_len
+        return scoring_windows(split, model.layout, starts, domain)
+
+    nats, tokens, done = 0.0, 0, 0
+    for losses, is_target in score_windows(model, read, count, batch_size):
+        nats += losses.sum(dtype=np.float64)
+        tokens += int(is_target.sum())
+        on_progress(done := done + len(losses), count)
+    return Score(float(nats), tokens, split.bytes * tokens / split.tokens)
+
+
+def score_windows(
+    model: Trained, read: Callable[[np.ndarray], Windows], count: int, batch_size: int | None = None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each token's loss, and whether it is a target, for `count` windows, a batch at a time.
+
+    `read` gives windows by number. The last batch asks for numbers past `count`, whose results are dropped.
+    """
+    require(batch_size is None or batch_size > 0, f"batch_size must be positive, not {batch_size}.")
+    devices = model.mesh.size
+    default = devices * max(1, TOKENS_PER_DEVICE.get(jax.default_backend(), 16_384) // model.seq_len)
+    rows = -(-min(count, batch_size or default) // devices) * devices
+    for first in range(0, count, rows):
+        with jax.set_mesh(model.mesh):
+            windows = load_rows(lambda mine, first=first: read(first + mine), rows, model.mesh)  # type: ignore[misc]
+            losses, is_target = fetch(_losses(model.config, model.layout, model.variables, windows))
+        yield losses[: count - first], is_target[: count - first]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _losses(
+    config: ModelConfig, layout: Layout, variables: Variables, windows: Windows
+) -> tuple[Float[Array, "batch predictions"], Array]:
+    batch = layout.batch(windows)
+    return token_losses(config.build().apply(variables, batch.inputs, Mode()), batch.targets), batch.targets >= 0

@@ -1,0 +1,107 @@
+"""The base of every config: a frozen dataclass that checks itself and round-trips through JSON."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from lm_core.errors import UserError, require, suggest
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Subclass it as a frozen dataclass, and put checks beyond the fields' types in `validate`."""
+
+    def __new__(cls, **values: Any) -> Self:
+        known = _field_types(cls)
+        for name in values.keys() - known.keys():
+            raise UserError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, hint in _field_types(type(self)).items():
+            value = getattr(self, name)
+            try:
+                object.__setattr__(self, name, _convert(value, hint))
+            except TypeError:
+                expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+                raise UserError(f"{type(self).__name__}.{name} must be {expected}, not {value!r}.") from None
+        self.validate()
+
+    def validate(self) -> None:
+        """Raises `UserError` if the fields do not make sense together."""
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            require(value is None or value > 0, f"{name} must be positive, not {value}.")
+
+    def require_nonnegative(self, *names: str) -> None:
+        for name in names:
+            require(getattr(self, name) >= 0, f"{name} must be 0 or more, not {getattr(self, name)}.")
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: _to_json(getattr(self, name)) for name in _field_types(type(self))}
+        return {"type": type(self).__name__, **fields}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Looks the stored type up among the classes already defined: it never imports one."""
+        values = dict(stored)
+        name = values.pop("type", cls.__name__)
+        classes = {known.__name__: known for known in _family(cls)}
+        require(
+            name in classes,
+            f"This run uses {name!r}, which is not part of Octavo. Pass the file that defines it as --config=FILE.",
+        )
+        return classes[name](**values)
+
+
+@functools.cache
+def _field_types(cls: type[Settings]) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def _family(cls: type[Any]) -> Iterator[type[Any]]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _family(subclass)
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_to_json(item) for item in value]
+    return value.to_json() if isinstance(value, Settings) else value
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`, from what a person or JSON would write; `TypeError` if it is something else."""
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        for option in options:
+            try:
+                return _convert(value, option)
+            except TypeError:
+                continue
+    elif origin is Literal:
+        if value in options:
+            return value
+    elif origin is tuple:
+        if isinstance(value, list | tuple):
+            return tuple(_convert(item, options[0]) for item in value)
+    elif hint in (int, float):
+        if isinstance(value, numbers.Real) and math.isfinite(value) and hint(value) == value:
+            return hint(value)
+    elif hint is str:
+        return os.fspath(value)
+    elif isinstance(value, origin or hint):
+        return value
+    elif isinstance(value, dict) and issubclass(hint, Settings):
+        return hint.from_json(value)
+    raise TypeError

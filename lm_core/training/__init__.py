@@ -1,0 +1,1 @@
+"""The optimizer, the pure training step and the loop around it."""

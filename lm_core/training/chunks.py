@@ -1,0 +1,84 @@
+"""Many steps a dispatch, so that Python never keeps a small model waiting."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Bool, Int
+
+from lm_core.config import Config
+from lm_core.data.batches import Layout, Windows, training_windows
+from lm_core.data.store import Corpus
+from lm_core.mesh import load_rows, shardings
+from lm_core.model import Statistics
+from lm_core.training.step import TrainState, abstract_state, train_step
+
+BLOCK_TOKENS = 2**17
+"""About how many tokens of each device are read ahead at once."""
+
+
+def train_chunk(
+    config: Config, layout: Layout, state: TrainState, sums: Statistics, block: Windows, last_step: Int[Array, ""]
+) -> tuple[TrainState, Statistics]:
+    """Trains up to `last_step`, or to a step that is not finite, adding each step's metrics to `sums`.
+
+    The trip count is data, so chunks of every length run the same program and give the same bits.
+    """
+    steps = len(block.domains)
+    batches = jax.vmap(layout.batch)(block)
+
+    def step(carry: tuple[TrainState, Statistics]) -> tuple[TrainState, Statistics]:
+        state, sums = carry
+        state, metrics = train_step(config, state, jax.tree.map(lambda x: x[state.step % steps], batches))
+        return state, {name: sums[name] + value for name, value in metrics.items()}
+
+    def goes_on(carry: tuple[TrainState, Statistics]) -> Bool[Array, ""]:
+        state, sums = carry
+        return (state.step < last_step) & jnp.isfinite(sums["train/loss"] + sums["train/gradient_norm"])
+
+    return jax.lax.while_loop(goes_on, step, (state, sums))
+
+
+class Chunks:
+    """Runs chunks of steps, while a thread reads the block of batches that comes next."""
+
+    def __init__(self, config: Config, corpus: Corpus, layout: Layout, mesh: Mesh) -> None:
+        self._config, self._corpus, self._layout, self._mesh = config, corpus, layout, mesh
+        self._block_steps = max(1, BLOCK_TOKENS * mesh.size // config.tokens_per_step)
+        self._reader = ThreadPoolExecutor(1)
+        self._blocks: dict[int, Future[Windows]] = {}
+
+        state, block = abstract_state(config, mesh), self._read(0)
+        batch = jax.eval_shape(lambda block: layout.batch(jax.tree.map(lambda x: x[0], block)), block)
+        metrics = jax.eval_shape(functools.partial(train_step, config), state, batch)[1]
+        self.zero_sums = {name: np.zeros(value.shape, np.float32) for name, value in metrics.items()}
+        chunk = jax.jit(
+            functools.partial(train_chunk, config, layout),
+            out_shardings=(shardings(state), NamedSharding(mesh, P())),
+            donate_argnums=0,
+        )
+        self._compiled = chunk.lower(state, self.zero_sums, block, np.int32(0)).compile()
+
+    def run(
+        self, state: TrainState, sums: dict[str, np.ndarray], step: int, last_step: int
+    ) -> tuple[TrainState, dict[str, np.ndarray]]:
+        """Trains from `step` towards `last_step`, and stops early at the end of a block."""
+        index = step // self._block_steps
+        self._blocks = {i: self._blocks.get(i) or self._reader.submit(self._read, i) for i in (index, index + 1)}
+        last_step = min(last_step, (index + 1) * self._block_steps)
+        state, sums = self._compiled(state, sums, self._blocks[index].result(), np.int32(last_step))
+        return state, jax.device_get(sums)
+
+    def _read(self, index: int) -> Windows:
+        steps = index * self._block_steps + np.arange(self._block_steps)
+
+        def read(rows: Int[np.ndarray, " rows"]) -> Windows:
+            numbers = steps[:, None] * self._config.batch_size + rows
+            windows = training_windows(self._corpus, self._layout, self._config.seed, numbers.ravel())
+            return jax.tree.map(lambda x: x.reshape(*numbers.shape, *x.shape[1:]), windows)
+
+        return load_rows(read, self._config.batch_size, self._mesh, axis=1)

@@ -1,0 +1,112 @@
+"""Optimizers and learning-rate schedules."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PyTree
+from optax.contrib import MuonDimensionNumbers
+
+from lm_core.errors import require
+from lm_core.settings import Settings
+
+NOT_FOR_MUON = {"embedding", "head", "router"}
+"""Parameters at or under these names are lookup tables or classifiers, where orthogonal updates hurt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Settings):
+    name: Literal["sgd", "adamw", "muon"] = "adamw"
+    """Muon updates the hidden matrices, and leaves embeddings, the head, routers and norms to AdamW."""
+    learning_rate: float = 1e-3
+    """The peak rate. Muon's updates are scaled to the size of AdamW's, so both share it."""
+    schedule: Literal["step", "cosine", "wsd"] = "step"
+    """After warm-up: step decay, a cosine, or stable and then a linear decay."""
+    warmup: float = 0.0
+    """Fraction of the steps over which the rate rises from 0."""
+    boundaries: tuple[float, ...] = (0.8, 0.9)
+    """Step decay: the fractions of the steps at which the rate drops."""
+    decay: float = 0.316
+    """Step decay: the factor of each drop."""
+    cooldown: float = 0.2
+    """Warm-up-stable-decay: the fraction of the steps spent decaying."""
+    final_scale: float = 0.0
+    """Cosine and warm-up-stable-decay: the last rate as a fraction of the peak."""
+    weight_decay: float = 0.0
+    """Decoupled decay of matrices; biases and norms have none."""
+    clip_norm: float | None = 1.0
+    """Gradients with a larger global norm are scaled down to it."""
+    beta1: float = 0.9
+    """AdamW's momentum."""
+    beta2: float = 0.95
+    """AdamW's memory of squared gradients."""
+    muon_momentum: float = 0.95
+    """Muon's momentum."""
+
+    def validate(self) -> None:
+        self.require_positive("clip_norm", "cooldown")
+        self.require_nonnegative("learning_rate", "weight_decay")
+        for name in ("warmup", "decay", "cooldown", "final_scale"):
+            require(0 <= getattr(self, name) <= 1, f"optimizer.{name} is a fraction, from 0 to 1.")
+        for name in ("beta1", "beta2", "muon_momentum"):
+            require(0 <= getattr(self, name) < 1, f"optimizer.{name} must be at least 0 and below 1.")
+        require(
+            all(0 <= boundary <= 1 for boundary in self.boundaries),
+            f"optimizer.boundaries are fractions of the steps, from 0 to 1, not {self.boundaries}.",
+        )
+
+
+def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """The learning rate, given how many steps are done."""
+    peak, warmup = config.learning_rate, round(config.warmup * steps)
+    if config.schedule == "step":
+        drops = [round(boundary * steps) for boundary in config.boundaries]
+        after_warmup = optax.piecewise_constant_schedule(peak, {at: config.decay ** drops.count(at) for at in drops})
+    elif config.schedule == "cosine":
+        cosine = optax.cosine_decay_schedule(peak, max(1, steps - warmup), config.final_scale)
+        after_warmup = optax.join_schedules([optax.constant_schedule(peak), cosine], [warmup])
+    else:
+        cooldown = max(1, round(config.cooldown * steps))
+        after_warmup = optax.linear_schedule(peak, peak * config.final_scale, cooldown, steps - cooldown)
+
+    def schedule(done: Int[Array, ""] | int) -> Float[Array, ""]:
+        return after_warmup(done) * jnp.minimum(1.0, (done + 1) / max(1, warmup))
+
+    return schedule
+
+
+def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+    if config.name == "sgd":
+        direction = optax.identity()
+    elif config.name == "adamw":
+        direction = optax.scale_by_adam(config.beta1, config.beta2)
+    else:
+        # Rate 1 and a flipped sign leave the bare direction, so all three share the decay and the schedule below.
+        muon = optax.contrib.muon(
+            learning_rate=1.0,
+            beta=config.muon_momentum,
+            adam_b1=config.beta1,
+            adam_b2=config.beta2,
+            muon_weight_dimension_numbers=_hidden_matrices,
+            consistent_rms=0.2,
+        )
+        direction = optax.chain(muon, optax.scale(-1.0))
+    return optax.chain(
+        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        direction,
+        optax.add_decayed_weights(config.weight_decay, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),
+        optax.scale_by_learning_rate(make_schedule(config, steps)),
+    )
+
+
+def _hidden_matrices(params: PyTree[Array]) -> PyTree[MuonDimensionNumbers | None]:
+    """Muon's matrices are the last two axes, so each expert of a stack is orthogonalised on its own."""
+
+    def axes(path: tuple[jax.tree_util.DictKey, ...], param: Array) -> MuonDimensionNumbers | None:
+        if param.ndim < 2 or NOT_FOR_MUON & {part.key for part in path}:
+            return None
+        return MuonDimensionNumbers(reduction_axis=param.ndim - 1, output_axis=param.ndim - 2)
+
+    return jax.tree.map_with_path(axes, params)

@@ -1,0 +1,71 @@
+"""The attention layer and its key-value cache."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from lm_core.model import Inputs, Mode
+from moe_lm.attention.plain import attend, causal_attention
+from moe_lm.attention.rope import rotate
+from moe_lm.config import TransformerConfig
+from moe_lm.layers import Linear
+
+
+class Attention(nn.Module):
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode
+    ) -> Float[Array, "batch length dim"]:
+        config, (batch, length, dim) = self.config, x.shape
+        x = x.astype(config.compute_dtype)
+
+        def heads(name: str, count: int) -> Float[Array, "batch length heads size"]:
+            return Linear(count * config.head_size, config.init_std, name=name)(x).reshape(batch, length, count, -1)
+
+        queries = rotate(heads("query", config.num_heads), inputs.positions, config.rope_base).swapaxes(1, 2)
+        keys = rotate(heads("key", config.num_kv_heads), inputs.positions, config.rope_base).swapaxes(1, 2)
+        values = heads("value", config.num_kv_heads).swapaxes(1, 2)
+        queries = queries.reshape(batch, config.num_kv_heads, -1, length, config.head_size)
+
+        window = config.sliding_window or max(length, mode.decode_length)
+        if self.has_variable("cache", "keys"):
+            mixed = attend(queries, *self.extend_cache(keys, values, inputs.positions, window))
+        else:
+            mixed = causal_attention(queries, keys, values, inputs.positions, window)
+            if mode.decode_length:
+                self.start_cache(keys, values, slots=max(length, min(window, mode.decode_length)))
+        mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1)
+        return Linear(dim, config.init_std, name="output")(mixed)
+
+    def start_cache(
+        self,
+        keys: Float[Array, "batch kv_heads length size"],
+        values: Float[Array, "batch kv_heads length size"],
+        slots: int,
+    ) -> None:
+        length = keys.shape[2]
+        self.put_variable("cache", "length", jnp.int32(length))
+        for name, prompt in (("keys", keys), ("values", values)):
+            self.put_variable("cache", name, jnp.pad(prompt, ((0, 0), (0, 0), (0, slots - length), (0, 0))))
+
+    def extend_cache(
+        self,
+        key: Float[Array, "batch kv_heads 1 size"],
+        value: Float[Array, "batch kv_heads 1 size"],
+        position: Int[Array, "batch 1"],
+        window: int,
+    ) -> tuple[
+        Float[Array, "batch kv_heads slots size"], Float[Array, "batch kv_heads slots size"], Bool[Array, "batch 1 slots"]
+    ]:
+        """Adds one token. The cache is a ring: a token takes the slot of one that has left the window."""
+        keys, values, length = (self.get_variable("cache", name) for name in ("keys", "values", "length"))
+        slots = keys.shape[2]
+        keys = jax.lax.dynamic_update_slice_in_dim(keys, key, length % slots, axis=2)
+        values = jax.lax.dynamic_update_slice_in_dim(values, value, length % slots, axis=2)
+        for name, updated in (("keys", keys), ("values", values), ("length", length + 1)):
+            self.put_variable("cache", name, updated)
+        distance = (length - jnp.arange(slots)) % slots
+        return keys, values, distance[None, None] <= jnp.minimum(position, window - 1)[:, :, None]

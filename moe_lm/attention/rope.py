@@ -1,0 +1,20 @@
+"""Rotary position embedding (Su et al., 2021)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+def rotate(
+    x: Float[Array, "batch length heads size"], positions: Int[Array, "batch length"], base: float
+) -> Float[Array, "batch length heads size"]:
+    """Turns each pair of features (i, i + size/2) by an angle that grows with the position."""
+    half = x.shape[-1] // 2
+    # float32 whatever the dtype of x: bfloat16 cannot tell position 256 from 257.
+    frequencies = (base ** -(np.arange(half) / half)).astype(np.float32)
+    angles = positions[:, :, None, None] * frequencies[None, None, None]
+    # The barrier keeps the compiler from computing every sine again for each head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

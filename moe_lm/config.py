@@ -1,0 +1,87 @@
+"""The transformer's settings."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import flax.linen as nn
+import numpy as np
+
+from lm_core.errors import require
+from lm_core.model import ModelConfig
+from moe_lm.routers import Router, TopK
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig(ModelConfig):
+    dim: int = 128
+    """Width of the residual stream."""
+    num_layers: int = 4
+    """Blocks of attention and experts."""
+    num_heads: int = 4
+    """Query heads."""
+    num_kv_heads: int = 2
+    """Key and value heads, each shared by a group of query heads."""
+    head_dim: int | None = None
+    """Size of a head; by default `dim / num_heads`."""
+    expert_dim: int = 448
+    """Hidden width of each expert."""
+    num_experts: int = 8
+    """Experts in a layer. With 1 there is no router, `top_k` is ignored, and the model is dense Mistral."""
+    top_k: int = 2
+    """Experts that each token visits."""
+    router: Router = field(default_factory=TopK)
+    sliding_window: int | None = None
+    """Tokens that a position attends to, itself included. A run that leaves it unset records `data.seq_len`, so
+    that long samples never meet a distance that training did not."""
+    rope_base: float = 1e6
+    """Base of the rotary embedding's wavelengths."""
+    norm_epsilon: float = 1e-5
+    """Added to the mean square in RMSNorm."""
+    tie_embeddings: bool = False
+    """Whether the head is the embedding table."""
+    init_std: float = 0.02
+    """Standard deviation of the initial weights."""
+    dropout: float = 0.0
+    """Share of each block's outputs dropped in training."""
+    remat: bool = False
+    """Whether the backward pass computes each block again, to save memory."""
+    kernel: Literal["auto", "cpu"] = "auto"
+    """Implementation of the experts' grouped matmul."""
+
+    def validate(self) -> None:
+        self.require_positive("dim", "num_layers", "num_heads", "num_kv_heads", "head_dim", "expert_dim")
+        self.require_positive("num_experts", "top_k", "sliding_window", "rope_base", "norm_epsilon", "init_std")
+        require(0 <= self.dropout < 1, f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
+        require(
+            self.head_dim or self.dim % self.num_heads == 0,
+            f"model.dim={self.dim} must be a multiple of model.num_heads={self.num_heads}, or set model.head_dim.",
+        )
+        require(self.head_size % 2 == 0, f"RoPE needs an even head size, not {self.head_size}. Change model.dim.")
+        require(
+            self.num_heads % self.num_kv_heads == 0,
+            f"model.num_heads={self.num_heads} must be a multiple of model.num_kv_heads={self.num_kv_heads}.",
+        )
+        require(
+            self.num_experts == 1 or self.top_k <= self.num_experts,
+            f"model.top_k={self.top_k} cannot exceed model.num_experts={self.num_experts}.",
+        )
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.dim // self.num_heads
+
+    def build(self) -> nn.Module:
+        from moe_lm.model import Transformer  # The model's modules import this one.
+
+        return Transformer(self)
+
+    def resolve(self, vocab_size: int, seq_len: int) -> Self:
+        return replace(super().resolve(vocab_size, seq_len), sliding_window=self.sliding_window or seq_len)
+
+    def diagnose(self, statistics: dict[str, np.ndarray]) -> list[str]:
+        return [
+            f"Dead experts in layer {layer}: {np.flatnonzero(load == 0).tolist()} got no tokens. "
+            "If that lasts, raise the router's balance_coefficient or lower the learning rate."
+            for layer, load in enumerate(statistics.get("experts/load", ()))
+            if not load.all()
+        ]

@@ -1,0 +1,61 @@
+"""What a router is given, and what it returns."""
+
+import abc
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from lm_core.model import Inputs, Mode, Statistics
+from lm_core.settings import Settings
+
+
+class Routing(NamedTuple):
+    experts: Int[Array, "batch length k"]
+    """A token's k different experts, its first choice first. k may depend on the mode."""
+    weights: Float[Array, "batch length k"]
+    loss: Float[Array, ""]
+    """Averaged over the layers and added to the training objective."""
+    statistics: Statistics
+    """Averaged over the layers and logged."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router(Settings, abc.ABC):
+    """A router's fields are its settings, under `model.router`."""
+
+    @abc.abstractmethod
+    def route(self, layer: "RouterLayer", x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode) -> Routing:
+        """Chooses experts from float32 activations, and never from later tokens.
+
+        It runs inside `layer`, a compact Linen module. So it can create submodules, and use `layer.param`,
+        `layer.make_rng("router")` in training, `layer.variable("state", ...)` for what it updates without gradients,
+        and `layer.variable("cache", ...)` for what it remembers while decoding.
+        """
+
+
+class RouterLayer(nn.Module):
+    """One layer's router: the home of its variables."""
+
+    router: Router
+    num_experts: int
+    top_k: int
+    init_std: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode) -> Routing:
+        return self.router.route(self, x, inputs, mode)
+
+
+def mean_over_tokens(values: Float[Array, "batch length *rest"], inputs: Inputs) -> Float[Array, "*rest"]:
+    """The mean over the whole batch, on all devices, without its padding."""
+    is_real = jnp.expand_dims(inputs.is_real, range(2, values.ndim))
+    return jnp.where(is_real, values, 0).sum(axis=(0, 1)) / jnp.maximum(1, is_real.sum())
+
+
+def expert_load(experts: Int[Array, "batch length k"], num_experts: int, inputs: Inputs) -> Float[Array, " experts"]:
+    """Each expert's share of the assignments. The shares add up to 1."""
+    return mean_over_tokens(jax.nn.one_hot(experts, num_experts).mean(axis=2), inputs)

@@ -1,0 +1,27 @@
+"""Octavo: language models in JAX, from the 2003 MLP to a sparse mixture of experts."""
+
+from lm_core.config import Config
+from lm_core.data.config import DataConfig
+from lm_core.errors import Diverged, UserError
+from lm_core.mesh import MeshConfig
+from lm_core.training.optimizer import OptimizerConfig
+from mlp_lm import MLPConfig
+from moe_lm import TransformerConfig
+from octavo.api import Model, evaluate, load, train
+from octavo.config_files import load_config
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "Diverged",
+    "MLPConfig",
+    "MeshConfig",
+    "Model",
+    "OptimizerConfig",
+    "TransformerConfig",
+    "UserError",
+    "evaluate",
+    "load",
+    "load_config",
+    "train",
+]

@@ -1,0 +1,61 @@
+"""Training in the terminal: a progress bar, or in a log file a line now and then."""
+
+import datetime
+import time
+from typing import Any, Self
+
+import jax
+from rich import progress
+
+from lm_core.config import Config
+from lm_core.training.loop import Observer
+from octavo.commands import terminal
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class TrainingDisplay(Observer):
+    def __init__(self) -> None:
+        self.bar = progress.Progress(
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(bar_width=20),
+            progress.TextColumn("{task.description}"),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=terminal.console,
+            disable=not terminal.console.is_terminal,
+        )
+        self.latest: dict[str, Any] = {}
+        self.printed_at = float("-inf")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar.live.is_started:
+            self.bar.stop()
+
+    def on_start(self, config: Config, step: int) -> None:
+        self.steps = config.steps
+        if step >= config.steps:
+            terminal.say(f"This run has finished its {step:,} steps.")
+            return
+        devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+        terminal.say(f"{f'Resuming after step {step:,}' if step else 'Training'} on {devices} in {config.model.dtype}.")
+        self.task = self.bar.add_task("compiling", total=config.steps, completed=step)
+        self.bar.start()
+
+    def on_progress(self, step: int, metrics: dict[str, Any]) -> None:
+        self.latest |= metrics
+        formats = {
+            "train/loss": "loss {:.3f}",
+            "validation/loss": "validation {:.3f}",
+            "tokens_per_second": "{:,.0f} tokens/s",
+        }
+        status = "  ".join(text.format(self.latest[name]) for name, text in formats.items() if name in self.latest)
+        self.bar.update(self.task, completed=step, description=status)
+        is_due = step == self.steps or time.monotonic() - self.printed_at > SECONDS_BETWEEN_LINES
+        if self.bar.disable and metrics and is_due:
+            seconds = self.bar.tasks[0].time_remaining
+            left = f"  {datetime.timedelta(seconds=seconds)} left" if seconds else ""
+            terminal.say(f"step {step:,}/{self.steps:,}  {status}{left}")
+            self.printed_at = time.monotonic()

@@ -1,0 +1,65 @@
+"""Config files: Python files with a `get_config()`, found by path or by a bundled name."""
+
+import dataclasses
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lm_core.config import Config
+from lm_core.errors import UserError, require, suggest
+from lm_core.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+_PACKAGE = Path(__file__).parent
+# A wheel has the configs inside the package; a checkout has them beside it.
+BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def bundled_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("[!_]*.py"))}
+
+
+def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
+    """The config in a file, or a bundled one, with `overrides` such as `{"model.top_k": 1}`."""
+    path, bundled = Path(name), bundled_configs()
+    if not path.is_file():
+        require(str(name) in bundled, f"No config file or bundled config {str(name)!r}. {suggest(path.stem, bundled)}")
+        path = bundled[str(name)]
+    spec = importlib.util.spec_from_file_location(f"octavo_config_{path.stem}", path)
+    if spec is None or spec.loader is None:
+        raise UserError(f"{path} is not a config: that is a .py file with a get_config().")
+    # Registered, so that the help of a dataclass defined there can find its docstrings.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+        config = module.get_config() if hasattr(module, "get_config") else None
+    except dataclasses.FrozenInstanceError as error:
+        raise UserError(f"{path}: {error}. Configs are frozen: use dataclasses.replace.") from error
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    if not isinstance(config, Config):
+        raise UserError(f"{path} needs a get_config() that returns an octavo.Config.")
+    return override(config, overrides or {})
+
+
+def override(settings: S, overrides: Mapping[str, Any]) -> S:
+    """A copy with new values for dotted names. It is validated once, with all of them in place."""
+    known = [field.name for field in dataclasses.fields(settings)]
+    changes: dict[str, Any] = {}
+    nested: dict[str, dict[str, Any]] = {}
+    for dotted, value in overrides.items():
+        name, _, rest = dotted.partition(".")
+        require(name in known, f"{type(settings).__name__} has no setting {name!r}. {suggest(name, known)}")
+        if rest:
+            nested.setdefault(name, {})[rest] = value
+        else:
+            changes[name] = value
+    for name, inner in nested.items():
+        group = changes.get(name, getattr(settings, name))
+        require(isinstance(group, Settings), f"{name} is a single setting, and has no {next(iter(inner))!r}.")
+        changes[name] = override(group, inner)
+    return dataclasses.replace(settings, **changes)
