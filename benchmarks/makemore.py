@@ -44,7 +44,7 @@ def time_pytorch(names: Path) -> float:
         loss = torch.nn.functional.cross_entropy(logits, targets[rows])
         loss.backward()
         for param in params:
-            param.data -= (0.1 if step < STEPS // 2 else 0.01) * param.grad
+            param.data -= (0.1 if step < STEPS // 2 else 0.01) * param.grad  # type: ignore[operator]
             param.grad = None
         loss.item()
     return STEPS / (time.perf_counter() - started)

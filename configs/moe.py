@@ -5,9 +5,11 @@ from octavo import Config, DataConfig, OptimizerConfig, TransformerConfig
 
 def get_config() -> Config:
     return Config(
-        model=TransformerConfig(dim=96, num_layers=3, num_heads=4, num_kv_heads=2, expert_dim=128, num_experts=8, top_k=2),
+        model=TransformerConfig(
+            dim=96, num_layers=3, num_heads=4, num_kv_heads=2, expert_dim=128, num_experts=8, top_k=2
+        ),
         data=DataConfig(path="builtin:python", format="text", tokenizer="bpe", vocab_size=1024, seq_len=128),
         optimizer=OptimizerConfig(name="muon", learning_rate=8e-3, schedule="step", warmup=0.02, weight_decay=0.1),
-        steps=1000,
+        steps=1200,
         batch_size=16,
     )

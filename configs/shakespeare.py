@@ -13,7 +13,12 @@ def get_config() -> Config:
         model=TransformerConfig(dim=96, num_layers=3, num_heads=4, num_kv_heads=2, expert_dim=128),
         # The first 90% trains and the rest validates, as in nanoGPT, so that the losses compare.
         data=DataConfig(
-            path=TINY_SHAKESPEARE, format="text", tokenizer="char", seq_len=128, validation_fraction=0.1, test_fraction=0
+            path=TINY_SHAKESPEARE,
+            format="text",
+            tokenizer="char",
+            seq_len=128,
+            validation_fraction=0.1,
+            test_fraction=0,
         ),
         optimizer=OptimizerConfig(
             name="muon", learning_rate=8e-3, schedule="wsd", warmup=0.02, cooldown=0.6, weight_decay=0.1

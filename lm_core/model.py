@@ -2,12 +2,13 @@
 
 import abc
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from lm_core.errors import require
@@ -96,6 +97,29 @@ class ModelConfig(Settings, abc.ABC):
         )
         return replace(self, vocab_size=self.vocab_size or vocab_size, dtype=self.compute_dtype.name)  # type: ignore[arg-type]
 
+    def active_parameters(self, params: Variables) -> int:
+        """How many of `params`, which may be shapes alone, one token uses."""
+        return sum(param.size for param in jax.tree.leaves(params))
+
+    @abc.abstractmethod
+    def flops_per_token(self, seq_len: int) -> int:
+        """The matmuls of a forward and a backward pass, which cost 2 and 4 operations a weight."""
+
+    def inherit(self, parent: "ModelConfig", weights: Variables, fresh: Variables) -> Variables:
+        """The variables to start from, given a parent model's `weights` and this model's `fresh` ones."""
+        ours, theirs = _shapes(fresh["params"]), _shapes(weights["params"])
+        for name in ours | theirs:
+            require(
+                ours.get(name) == theirs.get(name),
+                f"init_from does not fit this model: {name} is {theirs.get(name, 'absent')} there "
+                f"and {ours.get(name, 'absent')} here. Give both the same model settings.",
+            )
+        fitting = {name: weights[name] for name in fresh if _shapes(weights.get(name, {})) == _shapes(fresh[name])}
+        return jax.tree.map(lambda old, new: old.astype(new.dtype), fresh | fitting, fresh)
+
+    def check_kernels(self, seq_len: int) -> None:
+        """Called on the real devices before any work. Raises `UserError` if they compute this model wrongly."""
+
     def diagnose(self, statistics: dict[str, np.ndarray]) -> list[str]:
         """Warnings for the user, from the logged statistics."""
         return []
@@ -105,3 +129,11 @@ class ModelConfig(Settings, abc.ABC):
         rows = jax.sharding.get_abstract_mesh().size or 1
         inputs = Inputs.of(jnp.zeros((rows, self.lookback + 1), jnp.int32))
         return dict(self.build().init(key, inputs, Mode(), mutable=["params", "state"]))
+
+    def apply(self, variables: Variables, inputs: Inputs) -> Output:
+        """The forward pass, as scoring runs it."""
+        return cast(Output, self.build().apply(variables, inputs, Mode()))
+
+
+def _shapes(tree: Variables) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in flatten_dict(tree, sep="/").items()}

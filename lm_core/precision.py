@@ -45,8 +45,19 @@ def _matmul_backward(_: DTypeLike | None, saved: tuple[Array, Array], dy: Array)
     x, weight = saved
     dy = dy.astype(x.dtype)
     dx = contract("...o,oi->...i", dy, weight)
-    dweight = contract("ro,ri->oi", dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1]))
+    dweight = _sum_of_outer_products(dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1]))
     return dx.astype(x.dtype), dweight.astype(weight.dtype)
+
+
+def _sum_of_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) -> Float[Array, "m n"]:
+    """`a.T @ b`. XLA's fastest CPU kernels take no transposed left operand, so they get a transposed copy."""
+    (rows, m), n = a.shape, b.shape[1]
+    is_worth_it = a.dtype != jnp.float32 or rows * max(m, n) >= 2**21
+    if jax.default_backend() != "cpu" or not is_worth_it:
+        return contract("rm,rn->mn", a, b)
+    if rows * n + m * n < rows * m:
+        return jax.lax.optimization_barrier(_sum_of_outer_products(b, a)).T
+    return contract("mr,rn->mn", jax.lax.optimization_barrier(a.T), b)
 
 
 matmul.defvjp(_matmul_forward, _matmul_backward)

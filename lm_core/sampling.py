@@ -64,7 +64,7 @@ def draw(logits: Float[Array, " vocab"], key: PRNGKeyArray, sampling: Sampling) 
 
 
 class _Decoding(NamedTuple):
-    count: Int[Array, ""]
+    drawn: Int[Array, ""]
     tokens: Int[Array, "batch max_tokens"]
     finished: Bool[Array, " batch"]
     next_inputs: Inputs
@@ -83,15 +83,15 @@ def _generate(
         inputs = state.next_inputs
         output, cache = config.build().apply({**variables, **state.cache}, inputs, mode, mutable=["cache"])
         logits = output.head(output.features[:, -1])[:, :vocab_size]  # Ids past the tokenizer's are padding.
-        token = jax.vmap(lambda row, key: draw(row, jax.random.fold_in(key, state.count), sampling))(logits, keys)
+        token = jax.vmap(lambda row, key: draw(row, jax.random.fold_in(key, state.drawn), sampling))(logits, keys)
         finished = state.finished | (token == end_id)
         documents = jnp.where(finished[:, None], 0, inputs.documents[:, -1:])
         following = Inputs(token[:, None], inputs.positions[:, -1:] + 1, documents, inputs.domains)
-        return _Decoding(state.count + 1, state.tokens.at[:, state.count].set(token), finished, following, cache)
+        return _Decoding(state.drawn + 1, state.tokens.at[:, state.drawn].set(token), finished, following, cache)
 
     tokens = jnp.zeros((batch, sampling.max_tokens), jnp.int32)
     state = advance(_Decoding(jnp.int32(0), tokens, ~prompts.is_real[:, -1], prompts, {}))
-    return jax.lax.while_loop(lambda s: (s.count < sampling.max_tokens) & ~s.finished.all(), advance, state).tokens
+    return jax.lax.while_loop(lambda s: (s.drawn < sampling.max_tokens) & ~s.finished.all(), advance, state).tokens
 
 
 def generate(model: Trained, prompts: Sequence[str], sampling: Sampling) -> Generation:
@@ -122,4 +122,4 @@ def _pad_left(prompts: list[list[int]], rows: int) -> PyTree[np.ndarray]:
     for row, prompt in enumerate(prompts):
         place = row, slice(width - len(prompt), None)
         tokens[place], positions[place], documents[place] = prompt, np.arange(len(prompt)), 1
-    return Inputs(tokens, positions, documents, np.zeros(rows, np.int32))
+    return Inputs._make((tokens, positions, documents, np.zeros(rows, np.int32)))

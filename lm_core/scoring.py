@@ -14,7 +14,7 @@ from lm_core.data.store import Split
 from lm_core.errors import require
 from lm_core.loss import token_losses
 from lm_core.mesh import fetch, load_rows
-from lm_core.model import Mode, ModelConfig, Variables
+from lm_core.model import ModelConfig, Variables
 from lm_core.trained import Trained
 
 TOKENS_PER_DEVICE = {"cpu": 2048}
@@ -99,4 +99,4 @@ def _losses(
     config: ModelConfig, layout: Layout, variables: Variables, windows: Windows
 ) -> tuple[Float[Array, "batch predictions"], Array]:
     batch = layout.batch(windows)
-    return token_losses(config.build().apply(variables, batch.inputs, Mode()), batch.targets), batch.targets >= 0
+    return token_losses(config.apply(variables, batch.inputs), batch.targets), batch.targets >= 0

@@ -1,7 +1,6 @@
 """The base of every config: a frozen dataclass that checks itself and round-trips through JSON."""
 
 import dataclasses
-import functools
 import math
 import numbers
 import os
@@ -62,7 +61,6 @@ class Settings:
         return classes[name](**values)
 
 
-@functools.cache
 def _field_types(cls: type[Settings]) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}

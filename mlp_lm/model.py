@@ -37,6 +37,10 @@ class MLPConfig(ModelConfig):
     def lookback(self) -> int:
         return self.context - 1
 
+    def flops_per_token(self, seq_len: int) -> int:
+        inputs = self.context * self.embed_dim + (self.num_layers - 1) * self.hidden_dim
+        return 6 * self.hidden_dim * (inputs + (self.vocab_size or 0))
+
     def build(self) -> "MLP":
         return MLP(self)
 

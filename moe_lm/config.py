@@ -7,7 +7,7 @@ import flax.linen as nn
 import numpy as np
 
 from lm_core.errors import require
-from lm_core.model import ModelConfig
+from lm_core.model import ModelConfig, Variables
 from moe_lm.routers import Router, TopK
 
 
@@ -45,8 +45,8 @@ class TransformerConfig(ModelConfig):
     """Share of each block's outputs dropped in training."""
     remat: bool = False
     """Whether the backward pass computes each block again, to save memory."""
-    kernel: Literal["auto", "cpu"] = "auto"
-    """Implementation of the experts' grouped matmul."""
+    kernel: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    """Whose grouped matmul and attention to use; by default the platform's. "cpu" runs anywhere."""
 
     def validate(self) -> None:
         self.require_positive("dim", "num_layers", "num_heads", "num_kv_heads", "head_dim", "expert_dim")
@@ -77,6 +77,26 @@ class TransformerConfig(ModelConfig):
 
     def resolve(self, vocab_size: int, seq_len: int) -> Self:
         return replace(super().resolve(vocab_size, seq_len), sliding_window=self.sliding_window or seq_len)
+
+    def active_parameters(self, params: Variables) -> int:
+        idle_experts = self.num_layers * max(0, self.num_experts - self.top_k)
+        return super().active_parameters(params) - idle_experts * 3 * self.dim * self.expert_dim
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Attention counts only the keys that a query can see, so the masked half is no useful work."""
+        window = min(seq_len, self.sliding_window or seq_len)
+        mean_keys = window - window * (window - 1) / (2 * seq_len)
+        projections = 2 * self.dim * self.head_size * (self.num_heads + self.num_kv_heads)
+        attention = 2 * self.num_heads * self.head_size * mean_keys
+        experts = min(self.top_k, self.num_experts) * 3 * self.dim * self.expert_dim
+        router = self.dim * self.num_experts if self.num_experts > 1 else 0
+        head = self.dim * (self.vocab_size or 0)
+        return round(6 * (self.num_layers * (projections + attention + experts + router) + head))
+
+    def check_kernels(self, seq_len: int) -> None:
+        from moe_lm.kernels import check_kernels
+
+        check_kernels(self, seq_len)
 
     def diagnose(self, statistics: dict[str, np.ndarray]) -> list[str]:
         return [

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from lm_core.mesh import split_rows
 from lm_core.model import Head, Inputs, Mode, Output, Statistics
-from moe_lm.attention import Attention
+from moe_lm.attention.layer import Attention
 from moe_lm.config import TransformerConfig
 from moe_lm.experts.layer import MixtureOfExperts, summarize_layers
 from moe_lm.layers import RMSNorm, sharded_normal

@@ -7,8 +7,10 @@ from lm_core.mesh import MeshConfig
 from lm_core.training.optimizer import OptimizerConfig
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
-from octavo.api import Model, evaluate, load, train
 from octavo.config_files import load_config
+from octavo.evaluation import evaluate
+from octavo.model import Model, load
+from octavo.training import train
 
 __all__ = [
     "Config",

@@ -62,7 +62,8 @@ def read_corpus(folder: Path) -> Corpus:
     manifest = json.loads((folder / "corpus.json").read_bytes())
     tokenizer = Tokenizer.load(epath.Path(folder))
     splits = {
-        name: Split(np.load(folder / f"{name}.npy", mmap_mode="r"), **sizes) for name, sizes in manifest["splits"].items()
+        name: Split(np.load(folder / f"{name}.npy", mmap_mode="r"), **sizes)
+        for name, sizes in manifest["splits"].items()
     }
     for name, split in splits.items():
         require(split.stream.max() < tokenizer.vocab_size, f"{folder}: {name} holds ids outside the vocabulary.")

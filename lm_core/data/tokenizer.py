@@ -18,8 +18,8 @@ class Tokenizer:
         # In users' text, the spelling of a special token is ordinary text. This setting is not saved.
         backend.encode_special_tokens = True
         self.backend = backend
-        self.start_id: int = backend.token_to_id(start)
-        self.end_id: int = backend.token_to_id(end)
+        vocabulary: dict[str, int] = backend.get_vocab()
+        self.start_id, self.end_id = vocabulary[start], vocabulary[end]
         self.vocab_size: int = backend.get_vocab_size()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -40,7 +40,9 @@ class Tokenizer:
         """A character tokenizer would drop unknown characters silently."""
         if isinstance(self.backend.decoder, decoders.Fuse):
             unknown = sorted(char for char in set(text) if self.backend.token_to_id(char) is None)
-            require(not unknown, f"The vocabulary has no {unknown[:20]}. Remove them, or train with data.tokenizer=byte.")
+            require(
+                not unknown, f"The vocabulary has no {unknown[:20]}. Remove them, or train with data.tokenizer=byte."
+            )
 
     @property
     def fingerprint(self) -> str:
@@ -91,5 +93,7 @@ def byte_pair_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
 def _with_boundaries(backend: tokenizers.Tokenizer) -> Tokenizer:
     backend.add_special_tokens([END])
     # A prompt begins as every training document does.
-    backend.post_processor = processors.TemplateProcessing(f"{END} $A", special_tokens=[(END, backend.token_to_id(END))])
+    backend.post_processor = processors.TemplateProcessing(
+        f"{END} $A", special_tokens=[(END, backend.token_to_id(END))]
+    )
     return Tokenizer(backend)

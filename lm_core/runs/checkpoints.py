@@ -1,6 +1,7 @@
 """Checkpoints. This is the only module that uses Orbax."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,12 +28,19 @@ class Progress:
     summed_steps: int = 0
 
 
+class _KeepOne(ocp.checkpoint_managers.PreservationPolicy):
+    step: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [checkpoint.step == self.step for checkpoint in checkpoints]
+
+
 class Checkpoints:
     """Saves beside training. A checkpoint gets its final name only once it is whole."""
 
     def __init__(self, run: epath.Path, keep_every: int | None) -> None:
         policies = ocp.checkpoint_managers
-        self._best = policies.CustomSteps([])
+        self._best = _KeepOne()
         kept = [policies.LatestN(KEEP_NEWEST), self._best]
         if keep_every:
             kept.append(policies.EveryNSteps(keep_every))
@@ -43,7 +51,7 @@ class Checkpoints:
         self._manager = ocp.CheckpointManager(run / "checkpoints", options=options)
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        self._best.steps = {progress.best_step}
+        self._best.step = progress.best_step
         items = ocp.args.Composite(
             variables=ocp.args.StandardSave(state.variables),
             optimizer=ocp.args.StandardSave({"step": state.step, "state": state.optimizer}),

@@ -43,6 +43,16 @@ def train_chunk(
     return jax.lax.while_loop(goes_on, step, (state, sums))
 
 
+def compiler_options() -> dict[str, str | bool]:
+    """A CPU step is faster, and a third smaller, scheduled for memory than for running operations side by side."""
+    options: dict[str, str | bool] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:  # XLA does not promise to keep its options.
+        return {}
+    return options if jax.default_backend() == "cpu" else {}
+
+
 class Chunks:
     """Runs chunks of steps, while a thread reads the block of batches that comes next."""
 
@@ -61,7 +71,7 @@ class Chunks:
             out_shardings=(shardings(state), NamedSharding(mesh, P())),
             donate_argnums=0,
         )
-        self._compiled = chunk.lower(state, self.zero_sums, block, np.int32(0)).compile()
+        self._compiled = chunk.lower(state, self.zero_sums, block, np.int32(0)).compile(compiler_options())
 
     def run(
         self, state: TrainState, sums: dict[str, np.ndarray], step: int, last_step: int

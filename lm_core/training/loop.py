@@ -28,7 +28,7 @@ from lm_core.training.step import TrainState, abstract_state, initial_state
 
 log = logging.getLogger(__name__)
 
-CHUNK_SECONDS = 1.0
+CHUNK_SECONDS = 3.0
 
 
 class Observer:
@@ -49,6 +49,7 @@ def train(config: Config, folder: epath.Path, observer: Observer) -> Trained:
     """Starts the run in `folder`, or resumes it."""
     corpus = open_corpus(config.data)
     config = start_run(folder, config, corpus)
+    config.model.check_kernels(config.data.seq_len)
     mesh = config.mesh.build(config.model)
     rows = mesh.size * config.microbatches
     require(
@@ -113,7 +114,9 @@ class _Loop:
         """Trains for at most `length` steps, up to the next one with something due. Returns the seconds a step."""
         config, progress = self.config, self.progress
         intervals = filter(None, (config.log_every, config.eval_every, config.checkpoint_every, config.keep_every))
-        last_step = min(config.steps, self.step + length, *(self.step + every - self.step % every for every in intervals))
+        last_step = min(
+            config.steps, self.step + length, *(self.step + every - self.step % every for every in intervals)
+        )
         sums = {name: np.asarray(progress.sums.get(name, zero), np.float32) for name, zero in chunks.zero_sums.items()}
 
         started = time.perf_counter()

@@ -45,12 +45,12 @@ def compute_gradients(
         params: PyTree[Array], state: Variables, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], tuple[Variables, Statistics]]:
         mode = Mode(training=True)
-        output, state = model.apply({"params": params, **state}, batch.inputs, mode, rngs=key, mutable=["state"])
+        output, updated = model.apply({"params": params, **state}, batch.inputs, mode, rngs=key, mutable=["state"])
         loss = token_losses(output, batch.targets).sum() / tokens
         # A microbatch counts by its share of the tokens, so the parts add up to the batch's mean.
         share = (batch.targets >= 0).sum() / tokens
         metrics = {"train/loss": loss, **{name: share * value for name, value in output.statistics.items()}}
-        return loss + share * output.auxiliary_loss, (state, metrics)
+        return loss + share * output.auxiliary_loss, (dict(updated), metrics)
 
     gradient = jax.grad(objective, has_aux=True)
     state = {name: collection for name, collection in variables.items() if name != "params"}

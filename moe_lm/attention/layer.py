@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from lm_core.model import Inputs, Mode
-from moe_lm.attention.plain import attend, causal_attention
+from moe_lm.attention.plain import attend
 from moe_lm.attention.rope import rotate
 from moe_lm.config import TransformerConfig
+from moe_lm.kernels import attention_kernel
 from moe_lm.layers import Linear
 
 
@@ -25,20 +26,21 @@ class Attention(nn.Module):
         def heads(name: str, count: int) -> Float[Array, "batch length heads size"]:
             return Linear(count * config.head_size, config.init_std, name=name)(x).reshape(batch, length, count, -1)
 
-        queries = rotate(heads("query", config.num_heads), inputs.positions, config.rope_base).swapaxes(1, 2)
-        keys = rotate(heads("key", config.num_kv_heads), inputs.positions, config.rope_base).swapaxes(1, 2)
-        values = heads("value", config.num_kv_heads).swapaxes(1, 2)
-        queries = queries.reshape(batch, config.num_kv_heads, -1, length, config.head_size)
+        queries = rotate(heads("query", config.num_heads), inputs.positions, config.rope_base)
+        keys = rotate(heads("key", config.num_kv_heads), inputs.positions, config.rope_base)
+        values = heads("value", config.num_kv_heads)
 
         window = config.sliding_window or max(length, mode.decode_length)
         if self.has_variable("cache", "keys"):
-            mixed = attend(queries, *self.extend_cache(keys, values, inputs.positions, window))
+            mixed = attend(
+                queries, *self.extend_cache(keys.swapaxes(1, 2), values.swapaxes(1, 2), inputs.positions, window)
+            )
         else:
-            mixed = causal_attention(queries, keys, values, inputs.positions, window)
+            mixed = attention_kernel(config)(queries, keys, values, inputs.positions, window)
             if mode.decode_length:
-                self.start_cache(keys, values, slots=max(length, min(window, mode.decode_length)))
-        mixed = mixed.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1)
-        return Linear(dim, config.init_std, name="output")(mixed)
+                slots = max(length, min(window, mode.decode_length))
+                self.start_cache(keys.swapaxes(1, 2), values.swapaxes(1, 2), slots)
+        return Linear(dim, config.init_std, name="output")(mixed.reshape(batch, length, -1))
 
     def start_cache(
         self,
@@ -58,10 +60,12 @@ class Attention(nn.Module):
         position: Int[Array, "batch 1"],
         window: int,
     ) -> tuple[
-        Float[Array, "batch kv_heads slots size"], Float[Array, "batch kv_heads slots size"], Bool[Array, "batch 1 slots"]
+        Float[Array, "batch kv_heads slots size"],
+        Float[Array, "batch kv_heads slots size"],
+        Bool[Array, "batch 1 slots"],
     ]:
         """Adds one token. The cache is a ring: a token takes the slot of one that has left the window."""
-        keys, values, length = (self.get_variable("cache", name) for name in ("keys", "values", "length"))
+        keys, values, length = (self.variables["cache"][name] for name in ("keys", "values", "length"))
         slots = keys.shape[2]
         keys = jax.lax.dynamic_update_slice_in_dim(keys, key, length % slots, axis=2)
         values = jax.lax.dynamic_update_slice_in_dim(values, value, length % slots, axis=2)

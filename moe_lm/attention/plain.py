@@ -13,24 +13,31 @@ MAX_BLOCKS = 4
 
 
 def attend(
-    queries: Float[Array, "batch kv_heads group queries size"],
+    queries: Float[Array, "batch queries heads size"],
     keys: Float[Array, "batch kv_heads keys size"],
     values: Float[Array, "batch kv_heads keys size"],
     visible: Bool[Array, "batch queries keys"],
-) -> Float[Array, "batch kv_heads group queries size"]:
-    scores = contract("bhgqd,bhkd->bhgqk", queries, keys) * queries.shape[-1] ** -0.5
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -jnp.inf), axis=-1)
-    return contract("bhgqk,bhkd->bhgqd", weights.astype(values.dtype), values).astype(values.dtype)
+) -> Float[Array, "batch queries heads size"]:
+    """softmax(q k^T / sqrt(size)) v over the visible keys."""
+    (batch, length, heads, size), kv_heads = queries.shape, keys.shape[1]
+    # The query heads that share a key head become extra rows of one matmul.
+    rows = queries.reshape(batch, length, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
+    bias = jnp.repeat(jnp.where(visible, 0.0, -jnp.inf), heads // kv_heads, axis=1)[:, None]
+    scores = contract("bhqd,bhkd->bhqk", rows, keys) * size**-0.5 + bias
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    # Normalising the sum, and not each weight, saves a pass over the largest array.
+    mixed = contract("bhqk,bhkd->bhqd", weights.astype(values.dtype), values) / weights.sum(axis=-1, keepdims=True)
+    return mixed.astype(queries.dtype).reshape(batch, kv_heads, length, -1).swapaxes(1, 2).reshape(queries.shape)
 
 
 @functools.partial(jax.jit, static_argnames="window")
 def causal_attention(
-    queries: Float[Array, "batch kv_heads group length size"],
-    keys: Float[Array, "batch kv_heads length size"],
-    values: Float[Array, "batch kv_heads length size"],
+    queries: Float[Array, "batch length heads size"],
+    keys: Float[Array, "batch length kv_heads size"],
+    values: Float[Array, "batch length kv_heads size"],
     positions: Int[Array, "batch length"],
     window: int,
-) -> Float[Array, "batch kv_heads group length size"]:
+) -> Float[Array, "batch length heads size"]:
     """Each query sees the last `window` tokens of its own document.
 
     Queries go in blocks, and a block skips the keys that none of its queries can see.
@@ -38,10 +45,11 @@ def causal_attention(
     length = positions.shape[1]
     block = max(MIN_BLOCK, -(-length // MAX_BLOCKS))
     reach = jnp.minimum(positions, window - 1)
-    outputs = []
-    for start in range(0, length, block):
+    keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+    starts, outputs = range(0, length, block), []
+    for start, block_queries in zip(starts, jnp.split(queries, list(starts[1:]), axis=1), strict=True):
         first, end = max(0, start - window + 1), min(length, start + block)
         distance = (jnp.arange(start, end)[:, None] - jnp.arange(first, end)[None])[None]
         visible = (distance >= 0) & (distance <= reach[:, start:end, None])
-        outputs.append(attend(queries[..., start:end, :], keys[:, :, first:end], values[:, :, first:end], visible))
-    return jnp.concatenate(outputs, axis=3)
+        outputs.append(attend(block_queries, keys[:, :, first:end], values[:, :, first:end], visible))
+    return jnp.concatenate(outputs, axis=1)

@@ -14,7 +14,8 @@ def rotate(
     # float32 whatever the dtype of x: bfloat16 cannot tell position 256 from 257.
     frequencies = (base ** -(np.arange(half) / half)).astype(np.float32)
     angles = positions[:, :, None, None] * frequencies[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
     # The barrier keeps the compiler from computing every sine again for each head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    cos, sin = jax.lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)))
+    partners = jnp.flip(x.reshape(*x.shape[:-1], 2, half), axis=-2).reshape(x.shape)
+    return (x * cos + partners * sin).astype(x.dtype)

@@ -68,8 +68,8 @@ def _forward(x: Array, experts: Experts, sizes: Array, tiles: tuple[int, ...]) -
 
         return _for_each_tile(tiles, start, end, run_tile, results), None
 
-    empty = jnp.zeros((len(x), experts.gate.shape[1]), x.dtype)
-    (y, hidden), _ = jax.lax.scan(run_expert, (jnp.zeros_like(x), (empty, empty)), _groups(experts, sizes))
+    gate, up = (jax.lax.empty((len(x), experts.gate.shape[1]), x.dtype) for _ in range(2))
+    (y, hidden), _ = jax.lax.scan(run_expert, (jax.lax.empty(x.shape, x.dtype), (gate, up)), _groups(experts, sizes))
     return y, (x, hidden, experts, sizes)
 
 
@@ -89,7 +89,7 @@ def _backward(tiles: tuple[int, ...], saved: PyTree[Array], dy: Array) -> tuple[
 
         return _for_each_tile(tiles, start, end, run_tile, (dx, optax.tree.zeros_like(weights)))
 
-    dx, dexperts = jax.lax.scan(run_expert, jnp.zeros_like(x), _groups(experts, sizes))
+    dx, dexperts = jax.lax.scan(run_expert, jax.lax.empty(x.shape, x.dtype), _groups(experts, sizes))
     return dx, dexperts, None
 
 

@@ -6,9 +6,9 @@ from jaxtyping import Array, Float
 
 from lm_core.model import Inputs, Mode, Statistics
 from moe_lm.config import TransformerConfig
-from moe_lm.experts import cpu
 from moe_lm.experts.exchange import EXPERT_AXES, run_experts
 from moe_lm.experts.swiglu import Experts, swiglu
+from moe_lm.kernels import expert_kernel
 from moe_lm.layers import sharded_normal
 from moe_lm.routers import RouterLayer, expert_load
 
@@ -29,7 +29,7 @@ class MixtureOfExperts(nn.Module):
         routing = router(x, inputs, mode)
         self.sow("routes", "routing", routing)  # Kept only for a caller that makes "routes" mutable.
         choices = jnp.where(inputs.is_real[:, :, None], routing.experts, -1)
-        y = run_experts(x.astype(config.compute_dtype), choices, routing.weights, experts, cpu.grouped_swiglu)
+        y = run_experts(x.astype(config.compute_dtype), choices, routing.weights, experts, expert_kernel(config))
         load = expert_load(routing.experts, config.num_experts, inputs)
         return y, routing.loss, {**routing.statistics, "experts/load": load}
 

@@ -14,6 +14,12 @@ COMMANDS = {
     "train": "Train a model, or resume its run.",
     "eval": "Score a model on its splits or on a file.",
     "sample": "Generate text.",
+    "prepare": "Tokenize a corpus ahead of training.",
+    "export": "Write a model as a Hugging Face folder.",
+    "routing": "Report what each expert is used for.",
+    "embeddings": "Plot the token embeddings, or list a token's neighbours.",
+    "sweep": "Train a grid or a random search of settings.",
+    "compare": "Tabulate and plot runs, with seeds pooled.",
 }
 
 

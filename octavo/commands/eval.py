@@ -23,7 +23,9 @@ def main(arguments: list[str]) -> None:
     flags = parse(Flags, "eval", arguments)
     model = flags.load()
     with terminal.progress_bar("Scoring") as on_progress:
-        scores = octavo.evaluate(model, flags.split, data=flags.data, batch_size=flags.batch_size, on_progress=on_progress)
+        scores = octavo.evaluate(
+            model, flags.split, data=flags.data, batch_size=flags.batch_size, on_progress=on_progress
+        )
     if flags.json:
         terminal.print_json({name: score.to_json() for name, score in scores.items()})
         return

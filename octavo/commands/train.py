@@ -7,12 +7,12 @@ from pathlib import Path
 
 import octavo
 from lm_core.errors import require
-from octavo.api import default_workdir
 from octavo.commands import terminal
 from octavo.commands.flags import parse, pop_config
 from octavo.commands.progress import TrainingDisplay
 from octavo.commands.sample import format_samples
 from octavo.config_files import bundled_configs
+from octavo.training import default_workdir
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: train test lint peers
+
+train: $(VENV)/has-test
+	$(BIN)/python train.py --config=configs/moe.py $(ARGS)
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# PyTorch and transformers. With them, `make test` includes the parity tests.
+peers: $(VENV)/has-peers
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit("Octavo needs Python 3.11 or newer: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+
+# Installs Octavo with one of the extras in pyproject.toml.
+$(VENV)/has-%: pyproject.toml requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

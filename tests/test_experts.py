@@ -1,0 +1,82 @@
+"""Dispatch and the grouped matmul, against the paper's formula as a plain loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_lm.experts import cpu
+from moe_lm.experts.dispatch import dispatch
+from moe_lm.experts.swiglu import Experts
+from tests.helpers import assert_close
+
+DIM, HIDDEN = 8, 12
+
+
+def plain_loop(x, choices, weights, experts):
+    y = jnp.zeros_like(x)
+    for index, (gate, up, down) in enumerate(zip(*experts, strict=True)):
+        weight = jnp.where(choices == index, weights, 0).sum(axis=1, keepdims=True)
+        y += weight * ((jax.nn.silu(x @ gate.T) * (x @ up.T)) @ down.T)
+    return y
+
+
+def sparse(x, choices, weights, experts):
+    return dispatch(x, choices, weights, experts, cpu.grouped_swiglu)
+
+
+@jax.jit(static_argnums=0)
+def value_and_gradients(layer, x, choices, weights, experts):
+    y, pullback = jax.vjp(lambda x, weights, experts: layer(x, choices, weights, experts), x, weights, experts)
+    return y, pullback(jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
+
+
+def random_case(seed, tokens, num_experts, k, skew):
+    rng = np.random.default_rng(seed)
+    preference = rng.normal(size=(tokens, num_experts)) + skew * rng.normal(size=num_experts)
+    shapes = (HIDDEN, DIM), (HIDDEN, DIM), (DIM, HIDDEN)
+    experts = Experts(*(0.3 * rng.normal(size=(num_experts, *shape)).astype(np.float32) for shape in shapes))
+    x, weights = rng.normal(size=(tokens, DIM)).astype(np.float32), rng.random((tokens, k), np.float32)
+    return x, np.argsort(preference)[:, :k].astype(np.int32), weights, experts
+
+
+@pytest.mark.parametrize(("tokens", "num_experts", "k"), [(1, 8, 2), (37, 5, 1), (150, 8, 2), (700, 4, 3), (40, 3, 3)])
+def test_any_routing_matches_the_plain_loop(tokens, num_experts, k):
+    for seed, skew in enumerate([0, 0, 1, 1, 3, 100]):
+        case = random_case(seed, tokens, num_experts, k, skew)
+        assert_close(value_and_gradients(sparse, *case), value_and_gradients(plain_loop, *case), 1e-4)
+
+
+def test_collapsed_routing_leaves_other_experts_exactly_zero_gradient():
+    x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
+    choices[:] = [0, 1]
+    result = value_and_gradients(sparse, x, choices, weights, experts)
+    assert_close(result, value_and_gradients(plain_loop, x, choices, weights, experts), 1e-4)
+    for gradient in result[1][2]:
+        assert gradient[:2].all()
+        assert not gradient[2:].any()
+
+
+def test_choices_that_are_elsewhere_add_nothing():
+    x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
+    case = x, 2 * choices - 3, weights, experts
+    assert_close(value_and_gradients(sparse, *case), value_and_gradients(plain_loop, *case), 1e-4)
+
+
+def test_an_expert_that_nobody_chose_is_never_computed():
+    x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
+    choices[:] = [2, 5]
+    for matrices in experts:
+        matrices[[0, 1, 3, 4, 6, 7]] = np.nan
+    assert all(
+        np.isfinite(array).all() for array in jax.tree.leaves(value_and_gradients(sparse, x, choices, weights, experts))
+    )
+
+
+def test_bfloat16_keeps_float32_weight_gradients():
+    x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
+    y, (_, _, gradients) = value_and_gradients(sparse, x.astype(jnp.bfloat16), choices, weights, experts)
+    expected_y, (_, _, expected) = value_and_gradients(plain_loop, x, choices, weights, experts)
+    assert gradients.gate.dtype == jnp.float32
+    for actual, wanted in zip((y, *gradients), (expected_y, *expected), strict=True):
+        assert np.linalg.norm(actual - wanted) < 0.02 * np.linalg.norm(wanted)

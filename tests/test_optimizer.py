@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from lm_core.training.optimizer import OptimizerConfig, make_optimizer, make_schedule
+from tests.helpers import assert_close
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"boundaries": (0.5, 0.8), "decay": 0.1}, {0: 1, 49: 1, 50: 0.1, 79: 0.1, 80: 0.01, 99: 0.01}),
+        ({"boundaries": (0.5, 0.501), "decay": 0.1}, {49: 1, 50: 0.01}),
+        ({"warmup": 0.1}, {0: 0.1, 4: 0.5, 9: 1, 10: 1}),
+        ({"schedule": "cosine", "warmup": 0.2, "final_scale": 0.2}, {9: 0.5, 20: 1, 60: 0.6, 100: 0.2}),
+        ({"schedule": "wsd", "cooldown": 0.2}, {0: 1, 80: 1, 90: 0.5, 99: 0.05}),
+    ],
+)
+def test_schedules_give_worked_values(settings, rates):
+    schedule = make_schedule(OptimizerConfig(learning_rate=1, **settings), steps=100)
+    assert {step: float(schedule(step)) for step in rates} == pytest.approx(rates, rel=1e-5)
+
+
+def first_update(params, gradients, **settings):
+    optimizer = make_optimizer(OptimizerConfig(**settings), steps=100)
+    return jax.jit(lambda: optimizer.update(gradients, optimizer.init(params), params)[0])()
+
+
+def test_sgd_clips_the_global_norm_and_decays_only_matrices():
+    params = {"bias": jnp.ones(1), "weight": jnp.ones((1, 1))}
+    gradients = {"bias": jnp.array([3.0]), "weight": jnp.array([[4.0]])}
+    update = first_update(params, gradients, name="sgd", learning_rate=0.1, clip_norm=1, weight_decay=0.5)
+    assert_close(update, {"bias": np.array([-0.06]), "weight": np.array([[-0.08 - 0.05]])})
+
+
+def test_adamw_first_moves_each_weight_by_the_rate():
+    update = first_update(
+        {"w": jnp.ones((1, 2))}, {"w": jnp.array([[0.3, -0.01]])}, learning_rate=0.1, weight_decay=0.5
+    )
+    assert_close(update["w"], np.array([[-0.15, 0.05]]))
+
+
+def test_muon_orthogonalises_each_expert_and_leaves_tables_to_adam():
+    rng = np.random.default_rng(0)
+    table = jnp.asarray(rng.normal(size=(8, 32)), jnp.float32)
+    stack = jnp.asarray(rng.normal(size=(3, 8, 32)) * np.array([1, 0.1, 10])[:, None, None], jnp.float32)
+    gradients = {"embedding": table, "head": table, "layer": {"gate": stack, "router": {"weight": table}}}
+    update = first_update(gradients, gradients, name="muon", learning_rate=1, clip_norm=None)
+    for moved, gradient in zip(update["layer"]["gate"], stack, strict=True):
+        left, _, right = np.linalg.svd(gradient, full_matrices=False)
+        assert np.sum(-moved * (left @ right)) / np.linalg.norm(moved) / 8**0.5 > 0.97
+        assert np.std(moved) == pytest.approx(0.2, rel=0.25)
+    for moved in (update["embedding"], update["head"], update["layer"]["router"]["weight"]):
+        assert_close(moved / np.abs(moved).mean(), -np.sign(table), 1e-3)
