@@ -1,6 +1,6 @@
 """A model with its weights: everything that scoring and sampling need."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from jax.sharding import Mesh
 
@@ -17,6 +17,11 @@ class Trained:
     mesh: Mesh
     seq_len: int
     """Predictions in a scoring window."""
+    _: KW_ONLY
+    stop_ids: tuple[int, ...] = ()
+    """Tokens that end a sample; by default the tokenizer's end token."""
+    context_length: int | None = None
+    """The positions that an imported model was trained for."""
 
     @property
     def layout(self) -> Layout:

@@ -93,6 +93,15 @@ class TransformerConfig(ModelConfig):
         head = self.dim * (self.vocab_size or 0)
         return round(6 * (self.num_layers * (projections + attention + experts + router) + head))
 
+    def inherit(self, parent: ModelConfig, weights: Variables, fresh: Variables) -> Variables:
+        from moe_lm.upcycling import require_same_architecture, upcycle
+
+        if isinstance(parent, TransformerConfig):
+            require_same_architecture(self, parent)
+            if parent.num_experts < self.num_experts:
+                weights = upcycle(self, weights, fresh)
+        return super().inherit(parent, weights, fresh)
+
     def check_kernels(self, seq_len: int) -> None:
         from moe_lm.kernels import check_kernels
 
