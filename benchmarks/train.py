@@ -1,11 +1,14 @@
-"""Training tokens a second: `octavo.train` with its usual logging, against transformers' Mixtral. Both use AdamW."""
+"""Training tokens a second: the `train` command against transformers' Mixtral, both with AdamW."""
 
 import contextlib
 import functools
 import itertools
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -17,27 +20,24 @@ from benchmarks.shapes import SHAPES, mixtral
 from lm_core.data.batches import Layout, training_windows
 from lm_core.data.prepare import open_corpus
 from lm_core.precision import fastest_dtype
-from lm_core.training.loop import Observer
+from lm_core.runs.folder import as_folder, read_metrics
 from octavo.config_files import override
 
-WARMUP_STEPS = 2
-
-
-class _Stopwatch(Observer):
-    def __init__(self) -> None:
-        self.marks: list[tuple[int, float]] = []
-
-    def on_progress(self, step: int, metrics: dict[str, Any]) -> None:
-        if step >= WARMUP_STEPS and "validation/loss" not in metrics:
-            self.marks.append((step, time.perf_counter()))
+WARMUP_STEPS = 10
 
 
 def time_octavo(config: octavo.Config) -> float:
-    stopwatch = _Stopwatch()
+    """By the clock in the run's own log: from the end of the warm-up to the last log before validation."""
     with tempfile.TemporaryDirectory() as folder:
-        octavo.train(override(config, {"eval_tokens": 1}), folder, observer=stopwatch)
-    (first, started), (last, ended) = stopwatch.marks[0], stopwatch.marks[-1]
-    return (last - first) * config.tokens_per_step / (ended - started)
+        stored = override(config, {"eval_tokens": 1, "log_every": WARMUP_STEPS}).to_json()
+        file = Path(folder, "shape.py")
+        file.write_text(f"import octavo\ndef get_config():\n    return octavo.Config.from_json({stored!r})\n")
+        command = [sys.executable, "-m", "octavo", "train", f"--config={file}", f"--workdir={folder}/run"]
+        finished = subprocess.run(command, capture_output=True, text=True)
+        if finished.returncode:
+            raise RuntimeError(finished.stderr)
+        first, *_, last, _ = read_metrics(as_folder(f"{folder}/run"))
+    return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
 
 
 def time_transformers(config: octavo.Config, experts: str, dtype: str, device: str = "cpu") -> float:
@@ -71,7 +71,7 @@ def main(
 
     Args:
         shape: See benchmarks/shapes.py.
-        steps: Steps in each round.
+        steps: Steps in each round, at least 21. The first 10 are not timed.
         rounds: Turns that each contender takes.
         sparsity: Compare with Octavo's own all-experts and dense models, in place of transformers.
     """

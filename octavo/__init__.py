@@ -1,29 +1,17 @@
 """Octavo: language models in JAX, from the 2003 MLP to a sparse mixture of experts."""
 
-from lm_core.config import Config
-from lm_core.data.config import DataConfig
-from lm_core.errors import Diverged, UserError
-from lm_core.mesh import MeshConfig
-from lm_core.training.optimizer import OptimizerConfig
-from mlp_lm import MLPConfig
-from moe_lm import TransformerConfig
-from octavo.config_files import load_config
-from octavo.evaluation import evaluate
-from octavo.model import Model, load
-from octavo.training import train
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Config",
-    "DataConfig",
-    "Diverged",
-    "MLPConfig",
-    "MeshConfig",
-    "Model",
-    "OptimizerConfig",
-    "TransformerConfig",
-    "UserError",
-    "evaluate",
-    "load",
-    "load_config",
-    "train",
-]
+if TYPE_CHECKING:
+    from octavo.api import *  # noqa: F403
+else:
+    # JAX takes a second to import, and the command line has things to do before it.
+    def __getattr__(name: str) -> Any:
+        api = importlib.import_module("octavo.api")
+        if name not in (*api.__all__, "__all__"):
+            raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

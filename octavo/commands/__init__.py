@@ -4,11 +4,8 @@ import importlib
 import os
 import sys
 
-import jax
-
 from lm_core.errors import Diverged, UserError, require, suggest
 from lm_core.paths import cache_folder
-from octavo.commands import terminal
 
 COMMANDS = {
     "train": "Train a model, or resume its run.",
@@ -30,6 +27,14 @@ def main(command: str | None = None) -> None:
     if command in ("-h", "--help"):
         print("usage: octavo COMMAND [--help]\n", *(f"  {name:<12}{text}" for name, text in COMMANDS.items()), sep="\n")
         return
+    if command in ("train", "eval", "sweep", "routing"):
+        _restart_with_huge_pages()
+    _run(command, arguments)
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    from octavo.commands import terminal
+
     terminal.show_logs()
     _cache_compilations()
     try:
@@ -42,7 +47,20 @@ def main(command: str | None = None) -> None:
         sys.exit(130)
 
 
+def _restart_with_huge_pages() -> None:
+    """On a CPU, XLA takes fresh memory for every call, and faulting it in page by page costs a tenth of the time.
+
+    glibc reads its settings only at start-up. A program that merely calls `main` is not restarted.
+    """
+    is_our_command_line = sys.argv[1:] == sys.orig_argv[1 - len(sys.argv) :] and "jax" not in sys.modules
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ and is_our_command_line:
+        environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
 def _cache_compilations() -> None:
+    import jax
+
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

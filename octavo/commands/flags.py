@@ -2,7 +2,7 @@
 
 import argparse
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import tyro
 
@@ -34,15 +34,19 @@ def pop_config(arguments: list[str]) -> tuple[str | None, list[str]]:
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     model: str
-    """A run folder."""
+    """A run folder, a Hugging Face folder or a hub id."""
     step: str = "latest"
     """latest, best or a step's number."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """Precision to compute in, in place of the model's own."""
+    seq_len: int | None = None
+    """Tokens in a scoring window. By default a run's own, and an imported model's context up to 2,048."""
     config: str | None = None
     """For a run with a router of your own: the file that defines it."""
     json: bool = False
     """Print one JSON value."""
 
-    def load(self) -> octavo.Model:
-        return octavo.load(self.model, step=self.step, dtype=self.dtype, config=self.config)
+    def load(self, **options: Any) -> octavo.Model:
+        return octavo.load(
+            self.model, step=self.step, dtype=self.dtype, seq_len=self.seq_len, config=self.config, **options
+        )

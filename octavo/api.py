@@ -1,0 +1,29 @@
+"""The public names. `import octavo` offers them all."""
+
+from lm_core.config import Config
+from lm_core.data.config import DataConfig
+from lm_core.errors import Diverged, UserError
+from lm_core.mesh import MeshConfig
+from lm_core.training.optimizer import OptimizerConfig
+from mlp_lm import MLPConfig
+from moe_lm import TransformerConfig
+from octavo.config_files import load_config
+from octavo.evaluation import evaluate
+from octavo.model import Model, load
+from octavo.training import train
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "Diverged",
+    "MLPConfig",
+    "MeshConfig",
+    "Model",
+    "OptimizerConfig",
+    "TransformerConfig",
+    "UserError",
+    "evaluate",
+    "load",
+    "load_config",
+    "train",
+]
