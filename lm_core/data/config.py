@@ -1,24 +1,54 @@
 """Which text to train on, and how it becomes tokens."""
 
+import dataclasses
+import glob
+import os
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 from lm_core.errors import require
 from lm_core.settings import Settings
 
+Format = Literal["text", "list", "jsonl", "csv", "parquet"]
+
+PATH_SETTINGS = ("path", "validation_path", "test_path")
+"""The settings that only say where the data is. The corpus's fingerprint says what it is."""
+LEARNED_TOKENIZERS = ("char", "byte", "word", "bpe")
+UNNAMED = "corpus"
+"""The one source of a corpus that is no mixture."""
+
+_NAME = re.compile(r"(\w[\w-]*)=(.+)", re.DOTALL)
+_OPTION = re.compile(r",(format|field|encoding|validation_path|test_path)=")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Settings):
-    path: str
-    """A text file, a URL that ends in `#sha256=HASH`, `builtin:python` or `builtin:names`."""
-    format: Literal["text", "list"] = "text"
-    """Running text, or a list of one item a line."""
+    path: str | tuple[str, ...]
+    """Files, folders, globs or a prepared corpus, here or on gs://; a URL; `builtin:python` or `builtin:names`.
+    Several NAME=PATH make a mixture. Each may end in settings of its own: `maths=gsm8k.jsonl,field=question`."""
+    weights: tuple[float, ...] = ()
+    """How often each source of a mixture is drawn from, in their order. By default equally."""
+    validation_path: str | None = None
+    """Files to validate on, in place of `validation_fraction`."""
+    test_path: str | None = None
+    """Files to test on, in place of `test_fraction`."""
+    format: Format = "text"
+    """How to read a file whose extension does not say, such as .txt: "text" is running text, "list" an item a line."""
+    force_format: bool = False
+    """Read even .jsonl, .json, .csv, .tsv and .parquet files as `format` says."""
+    field: str = "text"
+    """The key or column that holds the text in JSON Lines, CSV and Parquet."""
     encoding: str = "utf-8"
     """Character encoding of the files."""
-    tokenizer: Literal["char", "byte", "bpe"] = "bpe"
-    """BPE is trained on the training split."""
+    tokenizer: str = "bpe"
+    """char, byte, word, bpe, a tokenizer.json, its folder, or a hub id. A prepared corpus brings its own."""
     vocab_size: int = 1024
-    """Tokens that BPE learns."""
+    """Tokens that BPE learns from the training split."""
+    bpe_bytes: int = 20_000_000
+    """The most text that BPE learns from. More is sampled evenly, which bounds memory."""
+    min_count: int = 1
+    """The word tokenizer reads words that are rarer than this in the training split as <unk>."""
     seq_len: int = 128
     """Predictions in a window."""
     validation_fraction: float = 0.05
@@ -27,12 +57,85 @@ class DataConfig(Settings):
     """Share of the corpus held out for testing."""
     split: Literal["hash", "makemore"] = "hash"
     """How documents are split. "hash" keeps equal ones together. "makemore" is that article's shuffle, which does
-    not. Running text is always split by position."""
+    not. Long running text is always split by position."""
 
     def validate(self) -> None:
-        self.require_positive("vocab_size", "seq_len", "validation_fraction")
-        self.require_nonnegative("test_fraction")
+        self.require_positive("vocab_size", "bpe_bytes", "min_count", "seq_len")
+        self.require_nonnegative("validation_fraction", "test_fraction")
+        require(self.paths and all(self.paths), "data.path is empty. Give it a file, a folder or a glob.")
         require(
             self.validation_fraction + self.test_fraction < 1,
             "data.validation_fraction and data.test_fraction must leave something to train on.",
         )
+        require(
+            self.validation_fraction or self.validation_path or self.is_mixture,
+            "data.validation_fraction must be positive, unless you give a data.validation_path.",
+        )
+        require(all(weight > 0 for weight in self.weights), f"data.weights must be positive, not {self.weights}.")
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path
+
+    @property
+    def is_mixture(self) -> bool:
+        return len(self.paths) > 1 and any(_NAME.match(path) and not os.path.exists(path) for path in self.paths)
+
+    def sources(self) -> dict[str, Self]:
+        """A config for each source, by name."""
+        if not self.is_mixture:
+            return {UNNAMED: self}
+        require(
+            not self.validation_path and not self.test_path,
+            "In a mixture, held-out files belong to a source: write NAME=PATH,validation_path=PATH,test_path=PATH.",
+        )
+        sources: dict[str, Self] = {}
+        for name, settings in map(_parse_source, self.paths):
+            require(name not in sources, f"The mixture has two sources named {name!r}. Rename one, or use a glob.")
+            sources[name] = self.reading(**settings)
+        return sources
+
+    def reading(self, path: Any, **settings: Any) -> Self:
+        """A config for other files. Settings that are None stay as they are, and a `format` outranks extensions."""
+        settings = {name: value for name, value in settings.items() if value is not None}
+        reset: dict[str, Any] = {
+            "weights": (),
+            "validation_path": None,
+            "test_path": None,
+            "validation_fraction": self.validation_fraction or DataConfig.validation_fraction,
+            "force_format": self.force_format or "format" in settings,
+        }
+        return dataclasses.replace(self, path=path, **reset | settings)
+
+    def absolute(self) -> Self:
+        """With every local path made absolute, so that it means the same from any folder."""
+        paths = tuple(map(_absolute_source if self.is_mixture else _absolute, self.paths))
+        is_local = self.tokenizer not in LEARNED_TOKENIZERS and os.path.exists(os.path.expanduser(self.tokenizer))
+        return dataclasses.replace(
+            self,
+            path=paths[0] if len(paths) == 1 else paths,
+            validation_path=self.validation_path and _absolute(self.validation_path),
+            test_path=self.test_path and _absolute(self.test_path),
+            tokenizer=_absolute(self.tokenizer) if is_local else self.tokenizer,
+        )
+
+
+def _parse_source(source: str) -> tuple[str, dict[str, str]]:
+    require(_NAME.match(source), f"Every source of a mixture needs a name: write {source!r} as NAME=PATH.")
+    name, _, rest = source.partition("=")
+    path, *options = _OPTION.split(rest)
+    return name, {"path": path, **dict(zip(options[::2], options[1::2], strict=True))}
+
+
+def _absolute_source(source: str) -> str:
+    name, settings = _parse_source(source)
+    settings = {key: _absolute(value) if key in PATH_SETTINGS else value for key, value in settings.items()}
+    return f"{name}={settings.pop('path')}" + "".join(f",{key}={value}" for key, value in settings.items())
+
+
+def _absolute(path: str) -> str:
+    if "://" in path or path.startswith("builtin:"):
+        return path
+    path = os.path.expanduser(path)
+    is_pattern = glob.escape(path) != path and not os.path.exists(path)
+    return os.path.normpath(os.path.join(glob.escape(os.getcwd()) if is_pattern else os.getcwd(), path))

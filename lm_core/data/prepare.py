@@ -17,7 +17,7 @@ from lm_core.paths import cache_folder
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """The corpus that `config` describes; in the ids of `tokenizer` if one is given."""
     documents = read_documents(config)
-    recipe = dataclasses.replace(config, path="", seq_len=1).to_json()
+    recipe = dataclasses.replace(config, path="-", seq_len=1).to_json()
     key = json.dumps([FORMAT_VERSION, recipe, tokenizer and tokenizer.fingerprint, documents])
     folder = cache_folder("corpora") / hashlib.sha256(key.encode()).hexdigest()[:32]
     if not folder.exists():
