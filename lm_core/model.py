@@ -20,6 +20,8 @@ Variables = dict[str, Any]
 
 Statistics = dict[str, Float[Array, "..."]]
 
+NO_DOMAIN = -1
+
 
 class Inputs(NamedTuple):
     tokens: Int[Array, "batch length"]
@@ -28,7 +30,7 @@ class Inputs(NamedTuple):
     documents: Int[Array, "batch length"]
     """Equal within a document of a row, and 0 for padding."""
     domains: Int[Array, " batch"]
-    """Which source of a mixture each row comes from."""
+    """Which source of a mixture each row comes from, or `NO_DOMAIN` for a prompt or a new file."""
 
     @property
     def is_real(self) -> Bool[Array, "batch length"]:
@@ -38,7 +40,7 @@ class Inputs(NamedTuple):
     def of(cls, tokens: Int[Array, "batch length"]) -> "Inputs":
         """Each row as one whole document."""
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        return cls(tokens, positions, jnp.ones_like(tokens), jnp.zeros(len(tokens), jnp.int32))
+        return cls(tokens, positions, jnp.ones_like(tokens), jnp.full(len(tokens), NO_DOMAIN))
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class MLPConfig(ModelConfig):
     """Nonlinearity of the hidden layers."""
     dropout: float = 0.0
     """Share of hidden units dropped in training."""
+    direct: bool = False
+    """Whether the head also sees the embeddings themselves: the 2003 paper's direct connections."""
     initialisation: Literal["fan_in", "normal"] = "fan_in"
     """"fan_in" keeps activations near unit variance. "normal" draws every weight and bias from N(0, 1)."""
 
@@ -38,8 +40,9 @@ class MLPConfig(ModelConfig):
         return self.context - 1
 
     def flops_per_token(self, seq_len: int) -> int:
-        inputs = self.context * self.embed_dim + (self.num_layers - 1) * self.hidden_dim
-        return 6 * self.hidden_dim * (inputs + (self.vocab_size or 0))
+        embedded = self.context * self.embed_dim
+        hidden = self.hidden_dim * (embedded + (self.num_layers - 1) * self.hidden_dim)
+        return 6 * (hidden + (self.hidden_dim + self.direct * embedded) * (self.vocab_size or 0))
 
     def build(self) -> "MLP":
         return MLP(self)
@@ -53,12 +56,14 @@ class MLP(nn.Module):
         config = self.config
         embedding = self.param("embedding", nn.initializers.normal(1.0), (config.vocab_size, config.embed_dim))
         contexts = self.contexts(inputs, mode)
-        x = embedding[contexts].reshape(*contexts.shape[:2], -1).astype(config.compute_dtype)
+        x = embedded = embedding[contexts].reshape(*contexts.shape[:2], -1).astype(config.compute_dtype)
         for layer in range(config.num_layers):
             weight, bias = Affine(config, config.hidden_dim, name=f"hidden_{layer}")(x.shape[-1])
             x = getattr(nn, config.activation)(matmul(x, weight, jnp.float32) + bias[None, None]).astype(x.dtype)
             x = nn.Dropout(config.dropout, deterministic=not mode.training)(x)
-        head = Head(*Affine(config, len(embedding), name="head")(config.hidden_dim))
+        if config.direct:
+            x = jnp.concatenate([x, embedded], axis=-1)
+        head = Head(*Affine(config, len(embedding), name="head")(x.shape[-1]))
         return Output(x, head, auxiliary_loss=jnp.zeros(()), statistics={})
 
     def contexts(self, inputs: Inputs, mode: Mode) -> Int[Array, "batch predictions context"]:

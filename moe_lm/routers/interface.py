@@ -36,6 +36,10 @@ class Router(Settings, abc.ABC):
         and `layer.variable("cache", ...)` for what it remembers while decoding.
         """
 
+    def experts_per_token(self, num_experts: int, top_k: int, mode: Mode) -> int:
+        """The k that `route` returns, for counting active parameters and FLOPs."""
+        return top_k
+
 
 class RouterLayer(nn.Module):
     """One layer's router: the home of its variables."""
@@ -59,3 +63,20 @@ def mean_over_tokens(values: Float[Array, "batch length *rest"], inputs: Inputs)
 def expert_load(experts: Int[Array, "batch length k"], num_experts: int, inputs: Inputs) -> Float[Array, " experts"]:
     """Each expert's share of the assignments. The shares add up to 1."""
     return mean_over_tokens(jax.nn.one_hot(experts, num_experts).mean(axis=2), inputs)
+
+
+def sum_so_far(
+    layer: RouterLayer, name: str, values: Float[Array, "batch length n"], inputs: Inputs, mode: Mode
+) -> Float[Array, "batch length n"]:
+    """The sum over each token's document, up to and including that token. Decoding caches it under `name`."""
+
+    def join(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        return earlier[0] | later[0], later[1] + jnp.where(later[0], 0, earlier[1])
+
+    starts = inputs.positions[..., None] == 0
+    has_started, sums = jax.lax.associative_scan(join, (starts, jax.lax.stop_gradient(values)), axis=1)
+    if mode.decode_length:
+        past = layer.variable("cache", name, jnp.zeros_like, sums[:, -1:])
+        sums += jnp.where(has_started, 0, past.value)
+        past.value = sums[:, -1:]
+    return sums

@@ -22,17 +22,31 @@ class TopK(Router):
         self.require_nonnegative("balance_coefficient", "z_coefficient")
 
     def route(self, layer: RouterLayer, x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode) -> Routing:
-        logits = Linear(layer.num_experts, layer.init_std, name="logits")(x)
-        probabilities = jax.nn.softmax(logits)
-        chosen, experts = jax.lax.top_k(probabilities, layer.top_k)
-        total = chosen.sum(axis=-1, keepdims=True)
-        # A lone expert's weight is always 1. Holding the divisor still leaves the router a gradient.
-        weights = chosen / (total if layer.top_k > 1 else jax.lax.stop_gradient(total))
+        logits = self.logits(layer, x)
+        return self.choose(logits, layer.top_k, inputs, ranking=logits)
 
-        load = expert_load(experts, layer.num_experts, inputs)
-        balance_loss = layer.num_experts * jnp.sum(load * mean_over_tokens(probabilities, inputs))
+    def logits(self, layer: RouterLayer, x: Float[Array, "batch length dim"]) -> Float[Array, "batch length experts"]:
+        return Linear(layer.num_experts, layer.init_std, name="logits")(x)
+
+    def choose(
+        self,
+        logits: Float[Array, "batch length experts"],
+        k: int,
+        inputs: Inputs,
+        ranking: Float[Array, "batch length experts"],
+    ) -> Routing:
+        """The k experts that rank highest, weighted by a softmax over their logits."""
+        _, experts = jax.lax.top_k(ranking, k)
+        log_probabilities = jax.nn.log_softmax(logits)
+        chosen = jnp.take_along_axis(log_probabilities, experts, axis=-1)
+        # A lone expert's weight is always 1. As p / stop_gradient(p) it still gives the router a gradient.
+        weights = jax.nn.softmax(chosen) if k > 1 else jnp.exp(chosen - jax.lax.stop_gradient(chosen))
+
+        probabilities, num_experts = jnp.exp(log_probabilities), logits.shape[-1]
+        load = expert_load(experts, num_experts, inputs)
+        balance_loss = num_experts * jnp.sum(load * mean_over_tokens(probabilities, inputs))
         z_loss = mean_over_tokens(jax.nn.logsumexp(logits, axis=-1) ** 2, inputs)
-        entropy = mean_over_tokens(-jnp.sum(probabilities * jax.nn.log_softmax(logits), axis=-1), inputs)
+        entropy = mean_over_tokens(-jnp.sum(probabilities * log_probabilities, axis=-1), inputs)
         return Routing(
             experts,
             weights,
