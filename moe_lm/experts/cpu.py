@@ -20,16 +20,15 @@ Group = tuple[Experts, Int[Array, ""], Int[Array, ""]]
 
 
 def grouped_swiglu(
-    x: Float[Array, "rows dim"], experts: Experts, sizes: Int[Array, " experts"]
+    x: Float[Array, "rows dim"], experts: Experts, sizes: Int[Array, " experts"], mean_load: int | None = None
 ) -> Float[Array, "rows dim"]:
+    tiles = _tile_sizes(mean_load or len(x) // len(sizes))
     # An expert's last tile may overhang its rows. The next expert overwrites that part, and the last one needs room.
-    overhang = _tile_sizes(len(x), len(sizes))[-1]
-    return _tiled(jnp.pad(x, ((0, overhang), (0, 0))), experts, sizes, _tile_sizes(len(x), len(sizes)))[: len(x)]
+    return _tiled(jnp.pad(x, ((0, tiles[-1]), (0, 0))), experts, sizes, tiles)[: len(x)]
 
 
-def _tile_sizes(rows: int, experts: int) -> tuple[int, ...]:
+def _tile_sizes(mean_load: int) -> tuple[int, ...]:
     """Large tiles multiply faster; small ones finish a group with little overhang."""
-    mean_load = rows // experts
     if mean_load >= 256:
         return 256, 64
     return (64, 16) if mean_load >= 32 else (8,)
