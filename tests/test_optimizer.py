@@ -12,6 +12,7 @@ from tests.helpers import assert_close
     [
         ({"boundaries": (0.5, 0.8), "decay": 0.1}, {0: 1, 49: 1, 50: 0.1, 79: 0.1, 80: 0.01, 99: 0.01}),
         ({"boundaries": (0.5, 0.501), "decay": 0.1}, {49: 1, 50: 0.01}),
+        ({"boundaries": (0.5,), "decay": 0.1, "max_rate": 0.3}, {0: 0.3, 49: 0.3, 50: 0.1}),
         ({"warmup": 0.1}, {0: 0.1, 4: 0.5, 9: 1, 10: 1}),
         ({"schedule": "cosine", "warmup": 0.2, "final_scale": 0.2}, {9: 0.5, 20: 1, 60: 0.6, 100: 0.2}),
         ({"schedule": "wsd", "cooldown": 0.2}, {0: 1, 80: 1, 90: 0.5, 99: 0.05}),

@@ -34,6 +34,8 @@ class OptimizerConfig(Settings):
     """Warm-up-stable-decay: the fraction of the steps spent decaying."""
     final_scale: float = 0.0
     """Cosine and warm-up-stable-decay: the last rate as a fraction of the peak."""
+    max_rate: float | None = None
+    """A ceiling on the schedule. A run that is given more steps sets it to the rate that it had decayed to."""
     weight_decay: float = 0.0
     """Decoupled decay of matrices; biases and norms have none."""
     clip_norm: float | None = 1.0
@@ -48,6 +50,7 @@ class OptimizerConfig(Settings):
     def validate(self) -> None:
         self.require_positive("clip_norm", "cooldown")
         self.require_nonnegative("learning_rate", "weight_decay")
+        require((self.max_rate or 0) >= 0, f"optimizer.max_rate must be 0 or more, not {self.max_rate}.")
         for name in ("warmup", "decay", "cooldown", "final_scale"):
             require(0 <= getattr(self, name) <= 1, f"optimizer.{name} is a fraction, from 0 to 1.")
         for name in ("beta1", "beta2", "muon_momentum"):
@@ -72,7 +75,8 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
         after_warmup = optax.linear_schedule(peak, peak * config.final_scale, cooldown, steps - cooldown)
 
     def schedule(done: Int[Array, ""] | int) -> Float[Array, ""]:
-        return after_warmup(done) * jnp.minimum(1.0, (done + 1) / max(1, warmup))
+        rate = after_warmup(done) * jnp.minimum(1.0, (done + 1) / max(1, warmup))
+        return rate if config.max_rate is None else jnp.minimum(rate, config.max_rate)
 
     return schedule
 
