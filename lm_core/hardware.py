@@ -1,0 +1,75 @@
+"""How fast a device can multiply: the denominator of model FLOPs utilisation (MFU)."""
+
+import functools
+import hashlib
+import os
+import platform
+import re
+import time
+import timeit
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from lm_core.paths import cache_folder
+from lm_core.precision import contract
+
+HALF_PRECISION_TFLOPS = {
+    # NVIDIA's data sheets, without sparsity. The first match counts.
+    r"\bH100 PCIe": 756,
+    r"\bH[12]00 NVL": 835,
+    r"\bG?H[12]00\b": 989,
+    r"\bB200\b": 2250,
+    r"\bA100\b": 312,
+    # JAX's own table of TPUs. A device is one core of a v2, v3 or 7x, and otherwise a whole chip.
+    r"TPU v2$": 23,
+    r"TPU v3$": 70,
+    r"TPU v4$": 275,
+    r"TPU v5(e| lite)$": 197,
+    r"TPU v5p?$": 459,
+    r"TPU v6(e| lite)$": 920,
+    r"TPU7x$": 1155,
+}
+
+
+def peak_flops(dtype: DTypeLike) -> float:
+    """FLOP/s of one local device: its published dense peak, or else what a large matmul reaches on it."""
+    return published_peak(jax.local_devices()[0].device_kind, dtype) or _measured_peak(jnp.dtype(dtype))
+
+
+def published_peak(device_kind: str, dtype: DTypeLike) -> float | None:
+    """None for an unknown device, for a part of one (MIG), and for float32, which takes several passes."""
+    if jnp.dtype(dtype).itemsize != 2 or "MIG" in device_kind:
+        return None
+    return next((peak * 1e12 for kind, peak in HALF_PRECISION_TFLOPS.items() if re.search(kind, device_kind)), None)
+
+
+@functools.cache
+def _measured_peak(dtype: np.dtype) -> float:
+    device = jax.local_devices()[0]
+    machine = platform.node(), device.device_kind, _cores(), jax.__version__, dtype.name
+    path = cache_folder("peaks") / hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_text(str(_time_matmul(dtype)))
+        partial.replace(path)
+    # Simulated devices share one processor.
+    return float(path.read_text()) / (jax.local_device_count() if device.platform == "cpu" else 1)
+
+
+def _time_matmul(dtype: np.dtype) -> float:
+    """The best of several tries. A CPU is timed by its cores' own clocks, which stop while other programs run."""
+    on_cpu = jax.default_backend() == "cpu"
+    size, clock = (1024, lambda: time.process_time() / _cores()) if on_cpu else (8192, time.perf_counter)
+    with jax.set_mesh(None):
+        a, b = map(jnp.asarray, np.random.default_rng(0).random((2, size, size), np.float32).astype(dtype))
+        multiply = jax.jit(functools.partial(contract, "ri,oi->ro"))
+        seconds = timeit.repeat(lambda: multiply(a, b).block_until_ready(), timer=clock, number=3, repeat=4)
+    return 3 * 2 * size**3 / min(seconds)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
