@@ -9,7 +9,7 @@ from lm_core.mesh import ROWS, on_each_device
 from lm_core.model import Head, Output
 
 MAX_LOGITS = 2**25
-"""The most logits that a device holds at once: 128 MB."""
+"""The most logits that a device holds at once, 128 MB, unless the head itself is larger."""
 
 
 def token_losses(output: Output, targets: Int[Array, "batch predictions"]) -> Float[Array, "batch predictions"]:
@@ -17,12 +17,17 @@ def token_losses(output: Output, targets: Int[Array, "batch predictions"]) -> Fl
     return on_each_device(_chunked_losses, P(), ROWS, ROWS)(output.head, output.features, targets)
 
 
+def chunk_tokens(vocab_size: int, dim: int) -> int:
+    """Every chunk reads the head and adds to its gradient, so smaller chunks than that would only cost time."""
+    return max(MAX_LOGITS // vocab_size, dim)
+
+
 def _chunked_losses(
     head: Head, features: Float[Array, "batch predictions dim"], targets: Int[Array, "batch predictions"]
 ) -> Float[Array, "batch predictions"]:
     count, dim = targets.size, features.shape[-1]
     features, flat_targets = features.reshape(count, dim), targets.ravel()
-    chunks = -(-count * len(head.weight) // MAX_LOGITS)
+    chunks = -(-count // chunk_tokens(*head.weight.shape))
     if chunks == 1:
         return _cross_entropy(head, features, flat_targets).reshape(targets.shape)
 

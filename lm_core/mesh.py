@@ -6,13 +6,14 @@ as the model declares with `nn.with_partitioning`.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree, Shaped
@@ -23,6 +24,7 @@ from lm_core.settings import Settings
 
 AXES = ("data", "fsdp", "expert")
 ROWS = P(AXES)
+_AUTO = (AxisType.Auto,) * len(AXES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +41,13 @@ class MeshConfig(Settings):
     def validate(self) -> None:
         self.require_positive(*AXES)
 
+    @property
+    def given(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in AXES if getattr(self, axis)}
+
     def sizes(self, model: ModelConfig, devices: int) -> tuple[int, ...]:
         """The size of each of `AXES` for this model on this many devices."""
-        limits = _largest_splits(model)
-        sizes = {axis: getattr(self, axis) for axis in AXES if getattr(self, axis)}
+        limits, sizes = _largest_splits(model), self.given
         for axis in sizes.keys() & limits.keys():
             require(
                 limits[axis] % sizes[axis] == 0,
@@ -61,7 +66,37 @@ class MeshConfig(Settings):
         return tuple(sizes[axis] for axis in AXES)
 
     def build(self, model: ModelConfig) -> Mesh:
-        return jax.make_mesh(self.sizes(model, jax.device_count()), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+        return _arrange(jax.devices(), self.sizes(model, jax.device_count()))
+
+    def abstract(self, model: ModelConfig, devices: int) -> AbstractMesh:
+        """A mesh without devices, to trace and lower for hardware that is not here."""
+        return AbstractMesh(self.sizes(model, devices), AXES, axis_types=_AUTO)
+
+
+def inference_mesh(model: ModelConfig) -> Mesh:
+    """The mesh that splits the weights furthest, so that the largest models fit.
+
+    Three devices cannot share a width of 4,096. Each would hold a whole copy, so one stays idle and two hold halves.
+    """
+    hosts = [jax.local_devices(host) for host in range(jax.process_count())]
+    counts = range(1, min(map(len, hosts)) + 1)
+    sizes = {count: MeshConfig().sizes(model, count * len(hosts)) for count in counts}
+    best = max(counts, key=lambda count: (math.prod(sizes[count][1:]), count))
+    return _arrange([device for host in hosts for device in host[:best]], sizes[best])
+
+
+def _arrange(devices: Sequence[Any], sizes: tuple[int, ...]) -> Mesh:
+    """Gives the last axes the fastest links. `jax.make_mesh` would refuse several GPU hosts or TPU slices."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
+    if slices == 1:
+        grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    else:
+        across = next((axis for axis, size in enumerate(sizes) if size % slices == 0), -1)
+        require(across >= 0, f"One mesh axis must span the {slices} TPU slices. Set mesh.data={slices}.")
+        between = [slices if axis == across else 1 for axis in range(len(AXES))]
+        within = [size // parts for size, parts in zip(sizes, between, strict=True)]
+        grid = mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=_AUTO)
 
 
 def divisors(number: int) -> list[int]:
