@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_lm.experts import cpu
 from moe_lm.experts.dispatch import dispatch
 from moe_lm.experts.swiglu import Experts
-from tests.helpers import assert_close
+from moe_lm.kernels import expert_kernel
+from tests.helpers import TINY, assert_close
 
 DIM, HIDDEN = 8, 12
 
@@ -22,7 +22,7 @@ def plain_loop(x, choices, weights, experts):
 
 
 def sparse(x, choices, weights, experts):
-    return dispatch(x, choices, weights, experts, cpu.grouped_swiglu)
+    return dispatch(x, choices, weights, experts, expert_kernel(TINY))
 
 
 @jax.jit(static_argnums=0)

@@ -1,10 +1,18 @@
 """Dispatch on one device: sort tokens by expert, run one grouped matmul, and sum each token's results."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_lm.experts.swiglu import Experts, Kernel
+from moe_lm.experts.swiglu import Experts
+
+Kernel = Callable[[Float[Array, "rows dim"], Experts, Int[Array, " experts"], int], Float[Array, "rows dim"]]
+"""The grouped matmul: `swiglu` on rows sorted by expert, given each expert's rows and their mean under even routing.
+
+Rows past the last group belong to no expert: their results and gradients may hold anything.
+"""
 
 
 def dispatch(
@@ -13,8 +21,12 @@ def dispatch(
     weights: Float[Array, "tokens k"],
     experts: Experts,
     kernel: Kernel,
+    all_experts: int | None = None,
 ) -> Float[Array, "tokens dim"]:
-    """The weighted sum of each token's experts. A choice outside `experts` adds nothing and costs nothing."""
+    """The weighted sum of each token's experts. A choice outside `experts` adds nothing and costs no matmul.
+
+    `all_experts` counts those on other devices too.
+    """
     (tokens, k), num_experts = choices.shape, len(experts.gate)
     is_here = ((choices >= 0) & (choices < num_experts)).ravel()
     groups = jnp.where(is_here, choices.ravel(), num_experts)
@@ -26,7 +38,8 @@ def dispatch(
     row_of_choice = jnp.zeros_like(groups).at[choice_of_row].set(jnp.arange(rows), unique_indices=True)
     row_of_choice = jnp.where(is_here, row_of_choice, rows)
 
-    y = kernel(_permute(jnp.repeat(x, k, axis=0), choice_of_row, row_of_choice), experts, sizes)
+    mean_load = tokens * k // (all_experts or num_experts)
+    y = kernel(_permute(jnp.repeat(x, k, axis=0), choice_of_row, row_of_choice), experts, sizes, mean_load)
     y = _permute(y, row_of_choice, choice_of_row).reshape(tokens, k, -1)
     return jnp.sum(y * weights[:, :, None], axis=1)
 

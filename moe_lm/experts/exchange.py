@@ -2,6 +2,9 @@
 
 Every device sees the tokens of its whole expert group and computes the choices that are its own. A sum then returns
 each token's result to the device it came from. No buffer depends on the balance, so nothing overflows.
+
+Along `fsdp` an expert is split by its hidden units, and whichever is smaller travels: the weights in training, and
+the tokens when decoding. A part of the hidden units is a smaller expert, so the same sum completes its results.
 """
 
 import functools
@@ -11,11 +14,15 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from lm_core.mesh import ROWS, axis_size, on_each_device
-from moe_lm.experts.dispatch import dispatch
-from moe_lm.experts.swiglu import Experts, Kernel
+from moe_lm.experts.dispatch import Kernel, dispatch
+from moe_lm.experts.swiglu import Experts
 
-EXPERT_AXES = ("expert", "fsdp", None)
+SPLITS = Experts._make([P("expert", "fsdp", None), P("expert", "fsdp", None), P("expert", None, "fsdp")])
 """How a stack of experts is split."""
+EXPERT_AXES = ("expert", "fsdp", None)
+
+FEW_TOKENS = 4
+"""Tokens travel along `fsdp` when they are this many times smaller than one matrix of each expert."""
 
 
 @functools.partial(jax.jit, static_argnames="kernel")
@@ -27,7 +34,7 @@ def run_experts(
     kernel: Kernel,
 ) -> Float[Array, "batch length dim"]:
     local = functools.partial(_run_local_experts, kernel=kernel)
-    return on_each_device(local, ROWS, ROWS, ROWS, P(*EXPERT_AXES))(x, choices, weights, experts)
+    return on_each_device(local, ROWS, ROWS, ROWS, SPLITS)(x, choices, weights, experts)
 
 
 def _run_local_experts(
@@ -37,14 +44,20 @@ def _run_local_experts(
     experts: Experts,
     kernel: Kernel,
 ) -> Float[Array, "batch length dim"]:
-    shape = x.shape
+    shape, num_experts = x.shape, len(experts.gate)
     x, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
-    if axis_size("fsdp") > 1:
-        experts = jax.tree.map(lambda w: jax.lax.all_gather(w.astype(x.dtype), "fsdp", axis=1, tiled=True), experts)
-    if axis_size("expert") == 1:
+    routes = [axis for axis in ("fsdp", "expert") if axis_size(axis) > 1]
+    if "fsdp" in routes and x.size * axis_size("expert") > experts.gate.size // FEW_TOKENS:
+        routes.remove("fsdp")
+        experts = Experts._make(
+            jax.lax.all_gather(matrices.astype(x.dtype), "fsdp", axis=tuple(split).index("fsdp"), tiled=True)
+            for matrices, split in zip(experts, SPLITS, strict=True)
+        )
+    if not routes:
         return dispatch(x, choices, weights, experts, kernel).reshape(shape)
 
-    x, choices, weights = jax.lax.all_gather((x, choices, weights), "expert", tiled=True)
-    first_expert = jax.lax.axis_index("expert") * len(experts.gate)
-    partial_sums = dispatch(x, choices - first_expert, weights, experts, kernel)
-    return jax.lax.psum_scatter(partial_sums, "expert", tiled=True).reshape(shape)
+    x, choices, weights = jax.lax.all_gather((x, choices, weights), tuple(routes), tiled=True)
+    choices -= jax.lax.axis_index("expert") * num_experts
+    partial_sums = dispatch(x, choices, weights, experts, kernel, num_experts * axis_size("expert"))
+    y = jax.lax.psum_scatter(partial_sums.astype(x.dtype), tuple(routes), tiled=True)
+    return y.astype(partial_sums.dtype).reshape(shape)
