@@ -1,0 +1,138 @@
+"""`octavo.dry_run`: what a config will cost, worked out from shapes alone."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+from lm_core.config import Config
+from lm_core.data.tokenizer import Tokenizer
+from lm_core.loss import chunk_tokens
+from lm_core.training.step import abstract_state
+from mlp_lm import MLPConfig
+from moe_lm import TransformerConfig
+from moe_lm.kernels import platform
+from octavo.config_files import load_config
+from octavo.model import PathLike
+
+BYTE_TOKENS = 257
+"""The bytes and the end token."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    total_parameters: int
+    active_parameters: int
+    """Those that one token uses."""
+    flops_per_token: int
+    """Of a forward and a backward pass."""
+    tokens: int
+    """In the whole run."""
+    mesh: dict[str, int]
+    memory: dict[str, int]
+    """Bytes on each device. "weights", "optimizer" and "gradients" are exact, and "activations" is an estimate."""
+    notes: list[str]
+    """What was assumed, and what would stop the run."""
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(self.memory.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "bytes_per_device": self.bytes_per_device}
+
+
+def dry_run(config: Config | PathLike, devices: int | None = None) -> Sizes:
+    """Reads no data and makes no weights.
+
+    `devices` is by default this machine's, or the fewest that `config.mesh` needs if it does not fit here.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    vocab_size, notes = _vocabulary(config)
+    config = dataclasses.replace(config, model=config.model.resolve(vocab_size, config.data.seq_len))
+    model, given = config.model, config.mesh.given
+    needed, here = math.prod(given.values()), jax.device_count()
+    mesh = config.mesh.abstract(model, devices or (here if here % needed == 0 and len(given) < 3 else needed))
+    if mesh.size != here:
+        notes.append(f"The mesh is not this machine's, so the figures are for {mesh.size} accelerators.")
+    if config.batch_size % (rows := mesh.size * config.microbatches):
+        notes.append(f"To train on this mesh, batch_size={config.batch_size} must be a multiple of {rows}.")
+
+    state = abstract_state(config, mesh)
+    params = state.variables["params"]
+    tokens = -(-config.batch_size // rows) * config.data.seq_len
+    memory = {
+        "weights": _bytes_on_a_device(state.variables),
+        "optimizer": _bytes_on_a_device(state.optimizer),
+        "gradients": _bytes_on_a_device(params) * min(2, config.microbatches),  # Their running sum is a second copy.
+        "activations": round(_activations(config, tokens, dict(mesh.shape), is_here=mesh.size == here)),
+    }
+    return Sizes(
+        total_parameters=sum(param.size for param in jax.tree.leaves(params)),
+        active_parameters=model.active_parameters(params),
+        flops_per_token=model.flops_per_token(config.data.seq_len),
+        tokens=config.steps * config.tokens_per_step,
+        mesh=dict(mesh.shape),
+        memory=memory,
+        notes=notes,
+    )
+
+
+def _vocabulary(config: Config) -> tuple[int, list[str]]:
+    """The tokenizer's size as far as it is known without the text, and a note if that is a guess."""
+    data = config.data
+    if config.model.vocab_size:
+        return config.model.vocab_size, []
+    for name in (data.path, data.tokenizer):  # A prepared corpus brings its own tokenizer.
+        path = Path(str(name)).expanduser()
+        if (path / "tokenizer.json").is_file():
+            return Tokenizer.load(path).vocab_size, []
+    if data.tokenizer == "byte":
+        return BYTE_TOKENS, []
+    if data.tokenizer == "bpe":
+        return data.vocab_size, []
+    guess = 128 if data.tokenizer == "char" else data.vocab_size
+    return guess, [f"The {data.tokenizer} tokenizer is assumed to have {guess:,} tokens. Set model.vocab_size if not."]
+
+
+def _bytes_on_a_device(tree: PyTree[jax.ShapeDtypeStruct]) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _activations(config: Config, tokens: int, mesh: dict[str, int], is_here: bool) -> float:
+    """What a microbatch of `tokens` keeps for the backward pass, and the working room of that pass."""
+    model, vocab_size = config.model, config.model.vocab_size or 0
+    if isinstance(model, MLPConfig):
+        layers = 8 * tokens * (model.context * model.embed_dim + (model.num_layers + 1) * model.hidden_dim)
+        return layers + _loss_bytes(tokens, vocab_size, model.hidden_dim)
+    assert isinstance(model, TransformerConfig), f"No estimate of activations for {type(model).__name__}."
+    on_cpu = model.kernel == "cpu" or (is_here and platform(model) == "cpu")
+    block = _block_bytes(model, tokens, config.data.seq_len, mesh, on_cpu)
+    kept = model.num_layers * (4 * tokens * model.dim if model.remat else block)
+    return kept + (1 + model.remat) * block + _loss_bytes(tokens, vocab_size, model.dim)
+
+
+def _loss_bytes(tokens: int, vocab_size: int, dim: int) -> int:
+    """A chunk's logits and their gradient, and the whole head with its own."""
+    return 8 * vocab_size * (min(tokens, chunk_tokens(vocab_size, dim)) + dim)
+
+
+def _block_bytes(model: TransformerConfig, tokens: int, seq_len: int, mesh: dict[str, int], on_cpu: bool) -> float:
+    narrow = model.compute_dtype.itemsize
+    heads = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
+    total = tokens * ((12 + 2 * narrow) * model.dim + narrow * heads)
+    if on_cpu or narrow == 4:  # Without flash attention the scores are kept, and a little over half are computed.
+        total += tokens * 0.6 * (4 + narrow) * model.num_heads * min(seq_len, model.sliding_window or seq_len)
+
+    # A device has room for the worst routing of its whole expert group's tokens.
+    shards = mesh["expert"] if model.num_experts > 1 else 1
+    local_experts = model.num_experts // shards
+    rows = tokens * shards * min(model.top_k, local_experts)
+    total += rows * narrow * 2 * (model.dim + model.expert_dim)
+    if mesh["fsdp"] > 1 or (narrow < 4 and not on_cpu):  # The weights, gathered or narrowed.
+        total += narrow * model.dim * (heads + 3 * local_experts * model.expert_dim)
+    return total
