@@ -19,16 +19,12 @@ def platform(config: TransformerConfig) -> str:
     return chosen if chosen in ("gpu", "tpu") else "cpu"
 
 
-def _cpu_swiglu(x, experts, sizes, mean_load):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    return cpu.grouped_swiglu(x, experts, sizes)
-
-
 def expert_kernel(config: TransformerConfig) -> Kernel:
     if platform(config) == "tpu" and config.compute_dtype != jnp.float16:  # Megablox has no float16.
         from moe_lm.experts import tpu  # Pallas is slow to import.
 
         return tpu.grouped_swiglu
-    return _cpu_swiglu if platform(config) == "cpu" else gpu.grouped_swiglu
+    return cpu.grouped_swiglu if platform(config) == "cpu" else gpu.grouped_swiglu
 
 
 def attention_kernel(config: TransformerConfig) -> Callable[..., Array]:

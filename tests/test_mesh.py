@@ -8,7 +8,7 @@ from tests.helpers import TINY, assert_close, init, on_devices, random_batch
 
 
 def raw_gradients(meshes):
-    config, batch, results = Config(model=TINY, data=DataConfig(path="")), jax.device_get(random_batch(8, 8)), []
+    config, batch, results = Config(model=TINY, data=DataConfig(path="unused")), jax.device_get(random_batch(8, 8)), []
     for settings in meshes:
         mesh = settings.build(TINY)
         variables = jax.device_put(init(TINY), shardings(abstract_variables(TINY, mesh)))

@@ -21,9 +21,6 @@ SPLITS = Experts._make([P("expert", "fsdp", None), P("expert", "fsdp", None), P(
 """How a stack of experts is split."""
 EXPERT_AXES = ("expert", "fsdp", None)
 
-FEW_TOKENS = 4
-"""Tokens travel along `fsdp` when they are this many times smaller than one matrix of each expert."""
-
 
 @functools.partial(jax.jit, static_argnames="kernel")
 def run_experts(
@@ -47,7 +44,7 @@ def _run_local_experts(
     shape, num_experts = x.shape, len(experts.gate)
     x, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
     routes = [axis for axis in ("fsdp", "expert") if axis_size(axis) > 1]
-    if "fsdp" in routes and x.size * axis_size("expert") > experts.gate.size // FEW_TOKENS:
+    if "fsdp" in routes and x.size * axis_size("expert") > experts.gate.size:
         routes.remove("fsdp")
         experts = Experts._make(
             jax.lax.all_gather(matrices.astype(x.dtype), "fsdp", axis=tuple(split).index("fsdp"), tiled=True)
