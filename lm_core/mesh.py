@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, PyTree, Shaped
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from lm_core.errors import require
 from lm_core.model import ModelConfig, Variables
@@ -154,6 +154,22 @@ def on_each_device(function: Callable[..., Any], *in_specs: PyTree[P]) -> Callab
         return function
     # Pallas kernels do not declare which axes their results vary over.
     return jax.shard_map(function, in_specs=in_specs, out_specs=ROWS, check_vma=False)
+
+
+def top_k(scores: Float[Array, "batch *rest n"], k: int) -> tuple[Array, Array]:
+    """`jax.lax.top_k`, for which the compiler would gather the whole batch on every device."""
+    return on_each_device(lambda scores: tuple(jax.lax.top_k(scores, k)), ROWS)(scores)
+
+
+def look_up(table: Float[Array, "vocab dim"], ids: Int[Array, "batch length"]) -> Float[Array, "batch length dim"]:
+    """`table[ids]`, for a table whose columns are split along `fsdp`. Only the rows that are asked for travel."""
+
+    def local(columns: Array, ids: Array) -> Array:
+        if axis_size("fsdp") == 1:
+            return columns[ids]
+        return jax.lax.all_to_all(columns[jax.lax.all_gather(ids, "fsdp", tiled=True)], "fsdp", 0, 2, tiled=True)
+
+    return on_each_device(local, P(None, "fsdp"), ROWS)(table, ids)
 
 
 def load_rows(read: Callable[[np.ndarray], PyTree[np.ndarray]], rows: int, mesh: Mesh, axis: int = 0) -> PyTree[Array]:
