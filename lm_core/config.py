@@ -1,6 +1,7 @@
 """Everything that defines a training run."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lm_core.data.config import DataConfig
 from lm_core.errors import require
@@ -31,6 +32,10 @@ class Config(Settings):
     """Steps between validations. The last step is always validated."""
     eval_tokens: int = 65_536
     """Size of the fixed subset that validation scores."""
+    sample_every: int | None = 250
+    """About the fewest steps between samples, which are drawn at validations and at the last step. None draws none."""
+    profile_step: int | None = None
+    """A step to record a profiler trace of."""
     checkpoint_every: int | None = None
     """Steps between checkpoints, besides those at each best validation loss and by the clock."""
     checkpoint_seconds: float = 300.0
@@ -38,9 +43,20 @@ class Config(Settings):
     keep_every: int | None = None
     """Steps between checkpoints that are kept for good. The best and the two newest always are."""
 
+    init_from: str | None = None
+    """A run folder, a Hugging Face folder or a hub id to take the first weights and the tokenizer from."""
+    init_step: int | Literal["latest", "best"] = "latest"
+    """Which kept step of the `init_from` run."""
+    init_state: bool = False
+    """Also take that step's number, and with it the place in the data and the schedule, and the optimizer's state."""
+
     def validate(self) -> None:
         self.require_positive("steps", "batch_size", "microbatches", "log_every", "eval_every", "eval_tokens")
-        self.require_positive("checkpoint_every", "checkpoint_seconds", "keep_every")
+        self.require_positive("checkpoint_every", "checkpoint_seconds", "keep_every", "sample_every", "profile_step")
+        require(
+            self.init_from or (self.init_step == "latest" and not self.init_state),
+            "init_step and init_state need init_from: the run to start from.",
+        )
         require(self.steps < 2**31, f"steps must be below 2**31, not {self.steps}.")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to 2**32 - 1, not {self.seed}.")
         require(

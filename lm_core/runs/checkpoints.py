@@ -1,104 +1,200 @@
-"""Checkpoints. This is the only module that uses Orbax."""
+"""Checkpoints. This is the only module that uses Orbax, which is slow to import and so is imported on first use.
+
+A checkpoint counts once its receipt is written, after the arrays, and stops counting once the receipt is deleted,
+before them. So a crash at any moment, on a disk or in a bucket, leaves nothing half made that could be taken for whole.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import json
+import logging
+import re
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import PyTree
 
+from lm_core import hosts
 from lm_core.errors import require
 from lm_core.model import Variables
+from lm_core.runs.folder import is_run, read_record
+from lm_core.runs.storage import entries, file_sizes, make_durable, write_whole
 from lm_core.training.step import TrainState
 
+log = logging.getLogger(__name__)
+
+RECEIPT = "receipt.json"
 KEEP_NEWEST = 2
-"""The second keeps a checkpoint in place while `eval` reads it beside a live run."""
+"""The second stands in if the first is damaged, and stays in place while `eval` reads it beside a live run."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Progress:
     """What the loop needs, besides the `TrainState`, to go on as if it had never stopped."""
 
+    reported_step: int = 0
+    """All that is due up to here has been validated and logged. A stop can come between a step and its report."""
+    logged_step: int = 0
+    sums: dict[str, Any] = field(default_factory=dict)
+    """Metrics added up since `logged_step`."""
     best_step: int | None = None
     best_loss: float | None = None
-    sums: dict[str, Any] = field(default_factory=dict)
-    """Metrics added up since the last log."""
-    summed_steps: int = 0
-
-
-class _KeepOne(ocp.checkpoint_managers.PreservationPolicy):
-    step: int | None = None
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step == self.step for checkpoint in checkpoints]
+    eval_tokens: int | None = None
+    """The size of the subset that `best_loss` was measured on."""
 
 
 class Checkpoints:
-    """Saves beside training. A checkpoint gets its final name only once it is whole."""
+    """Saves beside training. Every host writes its own parts, and the first does the rest."""
 
-    def __init__(self, run: epath.Path, keep_every: int | None) -> None:
-        policies = ocp.checkpoint_managers
-        self._best = _KeepOne()
-        kept = [policies.LatestN(KEEP_NEWEST), self._best]
-        if keep_every:
-            kept.append(policies.EveryNSteps(keep_every))
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy(kept), cleanup_tmp_directories=True
-        )
-        self._run = run
-        self._manager = ocp.CheckpointManager(run / "checkpoints", options=options)
+    def __init__(self, run: epath.Path, resumed_at: int, before_receipt: Callable[[], object]) -> None:
+        """Deletes what a crash left unfinished, and what lies past `resumed_at` and so could not be resumed from."""
+        self._run, self._before_receipt = run, before_receipt
+        self._newest = resumed_at
+        self._writer = ThreadPoolExecutor(1)
+        self._saving: Future[None] = self._writer.submit(lambda: None)
+        self._checkpointer: Any = None
+        self._is_kept: dict[int, bool] = {}
+        if hosts.is_first():
+            steps = [step for step in saved_steps(run) if step <= resumed_at]
+            self._is_kept = {step: _read_receipt(run, step)["is_kept"] for step in steps}
+            self._delete_all_but(set(steps))
 
-    def save(self, state: TrainState, progress: Progress) -> None:
-        self._best.step = progress.best_step
-        items = ocp.args.Composite(
-            variables=ocp.args.StandardSave(state.variables),
-            optimizer=ocp.args.StandardSave({"step": state.step, "state": state.optimizer}),
-            progress=ocp.args.JsonSave(dataclasses.asdict(progress)),
-        )
-        self._manager.save(int(state.step), args=items, force=True)
+    def prepare(self) -> None:
+        """Imports Orbax while the first steps run."""
+        self._saving = self._writer.submit(self._open)
 
-    def restore_newest(self, like: TrainState) -> tuple[TrainState, Progress] | None:
-        step = self._manager.latest_step()
-        if step is None:
-            return None
-        optimizer = _restore(self._run, step, "optimizer", {"step": like.step, "state": like.optimizer})
-        state = TrainState(optimizer["step"], restore_variables(self._run, step, like.variables), optimizer["state"])
-        return state, _read_progress(self._run, step)
+    def save(self, state: TrainState, progress: Progress, *, is_kept: bool) -> None:
+        """Returns once the arrays are off the devices. Saving the newest step again only updates its receipt."""
+        with hosts.together():
+            self.wait()
+        step = int(state.step)
+        if step != self._newest:
+            self._open()
+            import orbax.checkpoint as ocp
+
+            items = {name: ocp.args.StandardSave(item) for name, item in _items(state).items()}
+            self._checkpointer.save(_path(self._run, step), args=ocp.args.Composite(**items), force=True)
+        self._newest = step
+        self._saving = self._writer.submit(self._finish, step, progress, is_kept)
+
+    def failure(self) -> BaseException | None:
+        return self._saving.exception() if self._saving.done() else None
+
+    def wait(self) -> None:
+        self._saving.result()
 
     def close(self) -> None:
-        self._manager.close()
+        self._writer.shutdown()
+        if self._checkpointer:
+            self._checkpointer.close()
+
+    def _open(self) -> None:
+        import orbax.checkpoint as ocp
+
+        if not self._checkpointer:
+            # If folders are made in the background and the disk is full, Orbax waits minutes for them.
+            options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+            handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(async_options=options))
+            self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
+
+    def _finish(self, step: int, progress: Progress, is_kept: bool) -> None:
+        if self._checkpointer:
+            self._checkpointer.wait_until_finished()
+        if not hosts.is_first():
+            return
+        folder = _path(self._run, step)
+        files = {name: size for name, size in file_sizes(folder).items() if "/" in name}
+        for name in files:
+            make_durable(folder / name)
+        self._before_receipt()
+        self._is_kept[step] = is_kept or self._is_kept.get(step, False)
+        receipt = {"is_kept": self._is_kept[step], "progress": dataclasses.asdict(progress), "files": files}
+        write_whole(folder / RECEIPT, json.dumps(receipt))
+
+        wanted = {*sorted(self._is_kept)[-KEEP_NEWEST:], progress.best_step}
+        self._is_kept = {step: is_kept for step, is_kept in self._is_kept.items() if is_kept or step in wanted}
+        self._delete_all_but(set(self._is_kept))
+
+    def _delete_all_but(self, steps: set[int]) -> None:
+        for path in entries(self._run / "checkpoints"):
+            if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name) and path.name not in map(str, steps):
+                (path / RECEIPT).unlink(missing_ok=True)
+                path.rmtree(missing_ok=True)
 
 
 def saved_steps(run: epath.Path) -> list[int]:
-    folder = run / "checkpoints"
-    return sorted(ocp.utils.checkpoint_steps(folder)) if folder.exists() else []
+    folders = [path for path in entries(run / "checkpoints") if path.name.isdecimal()]
+    return sorted(int(path.name) for path in folders if (path / RECEIPT).exists())
 
 
-def find_step(run: epath.Path, which: int | str) -> int:
-    """The saved step that "latest", "best" or a number names."""
+def is_finished(run: epath.Path) -> bool:
+    """Whether `run` has trained, validated and saved its last step."""
+    if not is_run(run):
+        return False
+    steps = read_record(run)["config"]["steps"]
+    return steps in saved_steps(run) and read_progress(run, steps).reported_step == steps
+
+
+def find_step(run: epath.Path, which: int | str, *, whole_state: bool = False) -> int:
+    """The saved step that "latest", "best" or a number names. "latest" passes over damaged ones."""
     steps = saved_steps(run)
     require(steps, f"{run} has no checkpoint yet.")
-    if which == "latest":
-        return steps[-1]
     if which == "best":
-        best = _read_progress(run, steps[-1]).best_step
+        best = read_progress(run, find_step(run, "latest")).best_step
         require(best, f"{run} has not been validated yet, so it has no best step. Use latest.")
         which = str(best)
-    require(str(which) in map(str, steps), f"{run} has no step {which}. Use latest, best or one of {steps}.")
-    return int(which)
+    if which != "latest":
+        require(str(which) in map(str, steps), f"{run} has no step {which}. Use latest, best or one of {steps}.")
+        steps = [int(which)]
+    while damage := _damage(run, steps[-1], whole_state):
+        message = f"The checkpoint of step {steps.pop()} in {run} is damaged: {damage}."
+        require(steps, f"{message} Copy it again, or use another step or --workdir.")
+        log.warning("%s Using the one before.", message)
+    return steps[-1]
+
+
+def read_progress(run: epath.Path, step: int) -> Progress:
+    return Progress(**_read_receipt(run, step)["progress"])
 
 
 def restore_variables(run: epath.Path, step: int, like: Variables) -> Variables:
     """Reads straight into the shardings and dtypes of `like`, and writes nothing."""
-    return _restore(run, step, "variables", like)
+    return _restore(_path(run, step) / "variables", like)
 
 
-def _restore(run: epath.Path, step: int, item: str, like: PyTree) -> PyTree:
+def restore_state(run: epath.Path, step: int, like: TrainState) -> TrainState:
+    variables, optimizer = (_restore(_path(run, step) / name, item) for name, item in _items(like).items())
+    return TrainState(optimizer["step"], variables, optimizer["state"])
+
+
+def _items(state: TrainState) -> dict[str, PyTree]:
+    return {"variables": state.variables, "optimizer": {"step": state.step, "state": state.optimizer}}
+
+
+def _restore(path: epath.Path, like: PyTree) -> PyTree:
+    import orbax.checkpoint as ocp
+
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(run / "checkpoints" / str(step) / item, like)
+        return checkpointer.restore(path, like)
 
 
-def _read_progress(run: epath.Path, step: int) -> Progress:
-    return Progress(**ocp.JsonCheckpointHandler().restore(run / "checkpoints" / str(step) / "progress"))
+def _path(run: epath.Path, step: int) -> epath.Path:
+    return run / "checkpoints" / str(step)
+
+
+def _read_receipt(run: epath.Path, step: int) -> dict[str, Any]:
+    return json.loads((_path(run, step) / RECEIPT).read_bytes())
+
+
+def _damage(run: epath.Path, step: int, whole_state: bool) -> str | None:
+    """What an interrupted copy, say, has done to a checkpoint since it was saved."""
+    try:
+        expected, found = _read_receipt(run, step)["files"], file_sizes(_path(run, step))
+    except ValueError:
+        return f"{RECEIPT} is cut short"
+    for name, size in expected.items():
+        if found.get(name) != size and (whole_state or name.startswith("variables/")):
+            return f"{name} is {'cut short' if name in found else 'missing'}"
+    return None

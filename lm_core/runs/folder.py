@@ -1,11 +1,11 @@
 """The run folder's record: `config.json`, the tokenizer and the logged metrics."""
 
-import dataclasses
+import contextlib
 import importlib.metadata
 import json
-import os
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from etils import epath
@@ -13,12 +13,16 @@ from etils import epath
 from lm_core.config import Config
 from lm_core.data.store import Corpus
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.errors import require
+from lm_core.errors import UserError, require
+from lm_core.runs.lock import LOCK
+from lm_core.runs.storage import as_folder, entries, make_durable, partial_name, write_whole
+
+__all__ = ["Run", "as_folder", "is_run", "read_metrics", "read_record", "read_run", "write_run", "write_whole"]
 
 FORMAT_VERSION = 1
-LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
-HARMLESS = ("log_every", "eval_every", "checkpoint_", "keep_every", "mesh.", "data.path", "model.remat", "model.kernel")
-"""Settings that may change on a resume. The data is compared by its content, not by its path."""
+RECORD, METRICS = "config.json", "metrics.jsonl"
+LIBRARIES = ("octavo", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
+CODE = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -29,22 +33,45 @@ class Run:
     corpus_fingerprint: str
 
 
-def as_folder(path: str | os.PathLike[str]) -> epath.Path:
-    """Absolute, because Orbax's background threads need that."""
-    return epath.Path(path).expanduser().resolve()
+def is_run(folder: epath.Path) -> bool:
+    """Many programs write a `config.json`, so its name is not enough."""
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        return False
+    return isinstance(record, dict) and {"format_version", "tokenizer_fingerprint"} <= record.keys()
 
 
-def write_whole(path: epath.Path, text: str) -> None:
-    """Leaves the old file or the new one, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text)
-    partial.replace(path)
+def require_run_or_empty(folder: epath.Path) -> None:
+    require(not folder.is_file(), f"{folder} is a file. Pass a folder as --workdir.")
+    # The first two are all that a trainer writes before its record.
+    ignored = {LOCK, partial_name(folder / RECORD).name, ".DS_Store", "lost+found"}
+    names = [path.name for path in entries(folder) if path.name not in ignored]
+    require(
+        not names or is_run(folder),
+        f"{folder} holds files that are not a run ({', '.join(names[:3])}). Pass a new or empty folder as --workdir.",
+    )
+    if names:
+        read_record(folder)
+
+
+def read_record(folder: epath.Path) -> dict[str, Any]:
+    require(is_run(folder), f"{folder} is not a run folder: it has no {RECORD} that Octavo wrote.")
+    record = json.loads((folder / RECORD).read_bytes())
+    require(
+        record["format_version"] in range(1, FORMAT_VERSION + 1),
+        f"{folder} has run format {record['format_version']}, and this Octavo reads up to {FORMAT_VERSION}. "
+        "Upgrade Octavo.",
+    )
+    return record
 
 
 def read_run(folder: epath.Path) -> Run:
-    require((folder / "config.json").exists(), f"{folder} is not a run folder: it has no config.json.")
-    record = json.loads((folder / "config.json").read_bytes())
-    tokenizer = Tokenizer.load(folder)
+    record = read_record(folder)
+    try:
+        tokenizer = Tokenizer.load(folder)
+    except FileNotFoundError as error:
+        raise UserError(f"{folder} has lost its tokenizer: {error}. Put the original back.") from error
     require(
         tokenizer.fingerprint == record["tokenizer_fingerprint"],
         f"{folder / 'tokenizer.json'} is not the tokenizer that this run was trained with. Put the original back.",
@@ -53,50 +80,61 @@ def read_run(folder: epath.Path) -> Run:
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
-    path = folder / "metrics.jsonl"
-    # What follows the last newline is nothing, or a line that a crash cut short.
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    records = []
+    for line in (folder / METRICS).read_bytes().split(b"\n") if (folder / METRICS).exists() else ():
+        with contextlib.suppress(ValueError):  # A crash may cut a line short.
+            records.append(json.loads(line))
+    return records
 
 
-def start_run(folder: epath.Path, config: Config, corpus: Corpus) -> Config:
-    """Records a new run, or checks that `config` continues the one in `folder`. Returns the resolved config."""
-    stored = read_run(folder) if (folder / "config.json").exists() else None
-    model = config.model
-    if stored and model.dtype == "auto":
-        model = dataclasses.replace(model, dtype=stored.config.model.dtype)
-    data = config.data
-    if os.path.exists(data.path):
-        data = dataclasses.replace(data, path=os.path.abspath(data.path))
-    config = dataclasses.replace(config, data=data, model=model.resolve(corpus.tokenizer.vocab_size, data.seq_len))
-    if stored:
-        before, after = _flatten(stored.config.to_json()), _flatten(config.to_json())
-        changes = [
-            f"  {name}: {before.get(name)!r} -> {after.get(name)!r}"
-            for name in before | after
-            if before.get(name) != after.get(name) and not name.startswith(HARMLESS)
-        ]
-        if stored.corpus_fingerprint != corpus.fingerprint:
-            changes.append("  the data's content or its tokenizer")
-        lines = [f"The run in {folder} has other settings:", *changes, "To start a new run, pass another --workdir."]
-        require(not changes, "\n".join(lines))
-    else:
-        require(not folder.exists() or not any(folder.iterdir()), f"{folder} holds files that are not a run.")
-        folder.mkdir(parents=True, exist_ok=True)
-        corpus.tokenizer.save(folder)
+def write_run(folder: epath.Path, config: Config, corpus: Corpus, *, resumed_at: int, parent_step: int | None) -> None:
+    """Records a run that starts, or resumes after step `resumed_at`."""
+    made_by = {"config": config.to_json(), "libraries": _library_versions(), **_git_state()}
     record = {
         "format_version": FORMAT_VERSION,
-        "config": config.to_json(),
+        **made_by,
         "tokenizer_fingerprint": corpus.tokenizer.fingerprint,
         "corpus_fingerprint": corpus.fingerprint,
-        "libraries": {name: importlib.metadata.version(name) for name in LIBRARIES},
-        "git_commit": subprocess.getoutput("git rev-parse HEAD 2>/dev/null") or None,
+        "corpus_tokens": count_tokens(corpus),
+        "parent_step": parent_step,
+        "earlier": [],
     }
-    write_whole(folder / "config.json", json.dumps(record, indent=2))
-    return config
+    if resumed_at:
+        stored = read_record(folder)
+        record |= {name: stored[name] for name in ("parent_step", "earlier")}
+        if (before := {name: stored[name] for name in made_by}) != made_by:
+            record["earlier"] = [*stored["earlier"], {"until_step": resumed_at, **before}]
+    # The record comes first, so that the folder is a run from its first file on.
+    write_whole(folder / RECORD, json.dumps(record, indent=2))
+    if not resumed_at:
+        corpus.tokenizer.save(folder)
+        for path in entries(folder):
+            if path.name.startswith("tokenizer"):
+                make_durable(path)
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat
+def count_tokens(corpus: Corpus) -> dict[str, int]:
+    """Tokens in each split, over all sources."""
+    counts: dict[str, int] = {}
+    for source in corpus.sources.values():
+        for name, split in source.splits.items():
+            counts[name] = counts.get(name, 0) + split.tokens
+    return counts
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # A checkout need not be installed.
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _git_state() -> dict[str, Any]:
+    """Of Octavo's own checkout. The working folder, or a repository around site-packages, is somebody else's."""
+    described = ""
+    if (CODE / ".git").exists():
+        with contextlib.suppress(OSError):
+            git = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            described = subprocess.run(git, cwd=CODE, capture_output=True, text=True).stdout.strip()
+    return {"git_commit": described.removesuffix("-dirty") or None, "git_dirty": described.endswith("-dirty")}

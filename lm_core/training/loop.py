@@ -1,38 +1,28 @@
 """The training loop: run a chunk of steps, then log, validate and save whatever is due."""
 
 import contextlib
-import logging
+import dataclasses
 import math
 import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from etils import epath
-from jax.sharding import Mesh
-from jaxtyping import Array, Bool, PyTree
 
+from lm_core import hosts
 from lm_core.config import Config
-from lm_core.data.prepare import open_corpus
-from lm_core.data.store import Corpus
-from lm_core.errors import Diverged, require
+from lm_core.errors import Diverged, UserError
 from lm_core.runs.checkpoints import Checkpoints, Progress
-from lm_core.runs.folder import start_run
 from lm_core.runs.summaries import Summaries
-from lm_core.scoring import Score, score_split
-from lm_core.trained import Trained
 from lm_core.training.chunks import Chunks
-from lm_core.training.optimizer import make_schedule
-from lm_core.training.step import TrainState, abstract_state, initial_state
+from lm_core.training.reports import Reports, Stop, all_finite
+from lm_core.training.step import TrainState
 
-log = logging.getLogger(__name__)
-
-CHUNK_SECONDS = 3.0
+CHUNK_SECONDS = 1.0
 
 
 class Observer:
-    """Follows a run and may stop it. Override what you need."""
+    """Follows a run and may stop it. Override what you need. Every host calls its own."""
 
     def on_start(self, config: Config, step: int) -> None:
         """Training begins after `step`: 0 for a new run."""
@@ -41,139 +31,138 @@ class Observer:
         """Called after each chunk, with whatever was logged at this step."""
 
     def should_stop(self) -> bool:
-        """Asked after each chunk. A stopped run is saved, and can be resumed."""
+        """Asked after each chunk and each batch of a validation. If any host says yes, all save and stop."""
         return False
 
-
-def train(config: Config, folder: epath.Path, observer: Observer) -> Trained:
-    """Starts the run in `folder`, or resumes it."""
-    corpus = open_corpus(config.data)
-    config = start_run(folder, config, corpus)
-    config.model.check_kernels(config.data.seq_len)
-    mesh = config.mesh.build(config.model)
-    rows = mesh.size * config.microbatches
-    require(
-        config.batch_size % rows == 0,
-        f"batch_size={config.batch_size} must be a multiple of {rows}: devices times microbatches.",
-    )
-    with jax.set_mesh(mesh), contextlib.closing(Checkpoints(folder, config.keep_every)) as checkpoints:
-        restored = checkpoints.restore_newest(abstract_state(config, mesh))
-        state, progress = restored or (initial_state(config, mesh), Progress())
-        with contextlib.closing(Summaries(folder, int(state.step))) as summaries:
-            loop = _Loop(config, corpus, mesh, state, progress, checkpoints, summaries)
-            loop.run(observer)
-            return loop.model
+    def on_stop(self, step: int) -> None:
+        """The run has stopped short of its end. It is saved, and can be resumed after `step`."""
 
 
-class _Loop:
-    def __init__(
-        self,
-        config: Config,
-        corpus: Corpus,
-        mesh: Mesh,
-        state: TrainState,
-        progress: Progress,
-        checkpoints: Checkpoints,
-        summaries: Summaries,
-    ) -> None:
-        self.config, self.corpus, self.mesh, self.state, self.progress = config, corpus, mesh, state, progress
-        self.checkpoints, self.summaries = checkpoints, summaries
-        self.step = int(state.step)
-        self.schedule = jax.jit(make_schedule(config.optimizer, config.steps))
-        self.warnings: set[str] = set()
-        self.saved_at = time.monotonic()
-        self.timed_steps, self.timed_seconds = 0, 0.0
+@dataclasses.dataclass
+class Loop:
+    config: Config
+    state: TrainState
+    progress: Progress
+    chunks: Chunks
+    reports: Reports
+    checkpoints: Checkpoints
+    summaries: Summaries | None
+    """On the first host only."""
+    observer: Observer
+
+    def __post_init__(self) -> None:
+        stored = self.progress.sums
+        self.sums = {
+            name: np.asarray(stored.get(name, zero), np.float32) for name, zero in self.chunks.zero_sums.items()
+        }
+        self.saved_at, self.is_overdue = time.monotonic(), False
+        self.chunk_length, self.timed_steps, self.timed_seconds = 1, 0, 0.0
+        self.failure: Exception | None = None
 
     @property
-    def model(self) -> Trained:
-        config = self.config
-        return Trained(config.model, self.state.variables, self.corpus.tokenizer, self.mesh, config.data.seq_len)
+    def step(self) -> int:
+        return int(self.state.step)
 
-    def run(self, observer: Observer) -> None:
-        config = self.config
-        observer.on_start(config, self.step)
-        if self.step >= config.steps:
-            return
-        chunks = Chunks(config, self.corpus, self.model.layout, self.mesh)
-        length, stopping = 1, False
-        while self.step < config.steps and not stopping:
-            seconds_a_step = self.train(chunks, length)
-            length = max(1, int(CHUNK_SECONDS / seconds_a_step))
-            metrics = self.training_metrics() if self.is_due(config.log_every) else {}
-            metrics |= self.validate() if self.is_due(config.eval_every) else {}
-            if metrics:
-                self.summaries.write(self.step, metrics)
-            observer.on_progress(self.step, metrics)
-            stopping = observer.should_stop()
-            self.save_if_due(metrics.get("validation/loss", math.inf), stopping)
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.reported_step == self.config.steps
 
     def is_due(self, every: int | None) -> bool:
         return self.step == self.config.steps or (every is not None and self.step % every == 0)
 
-    def train(self, chunks: Chunks, length: int) -> float:
-        """Trains for at most `length` steps, up to the next one with something due. Returns the seconds a step."""
-        config, progress = self.config, self.progress
+    def run(self) -> None:
+        config = self.config
+        self.checkpoints.prepare()
+        try:
+            while not self.is_finished:
+                if self.progress.reported_step == self.step:
+                    self.train()
+                self.report()
+                self.confer()
+                is_best = self.progress.best_step == self.step
+                if is_best or self.is_overdue or self.is_due(config.checkpoint_every) or self.is_due(config.keep_every):
+                    self.save()
+        except Stop:
+            self.save()
+        except KeyboardInterrupt:
+            # A notebook's interrupt. Other hosts would not know of it, and a chunk may have consumed the state.
+            if jax.process_count() == 1 and not any(array.is_deleted() for array in jax.tree.leaves(self.state)):
+                self.save()
+                self.checkpoints.wait()
+            raise
+        with hosts.together():
+            self.checkpoints.wait()
+        if not self.is_finished:
+            self.observer.on_stop(self.step)
+
+    def train(self) -> None:
+        """Trains for about `CHUNK_SECONDS`, and no further than the next step with something due."""
+        config, first = self.config, self.step
         intervals = filter(None, (config.log_every, config.eval_every, config.checkpoint_every, config.keep_every))
-        last_step = min(
-            config.steps, self.step + length, *(self.step + every - self.step % every for every in intervals)
-        )
-        sums = {name: np.asarray(progress.sums.get(name, zero), np.float32) for name, zero in chunks.zero_sums.items()}
+        ends = [config.steps, first + self.chunk_length, *(first + every - first % every for every in intervals)]
+        ends += [config.profile_step - 1, config.profile_step] if config.profile_step else []
+        profiled = self.summaries if first + 1 == config.profile_step else None
 
-        started = time.perf_counter()
-        self.state, sums = chunks.run(self.state, sums, self.step, last_step)
-        seconds, steps = time.perf_counter() - started, int(self.state.step) - self.step
-
-        self.step += steps
-        if not np.isfinite(sums["train/loss"] + sums["train/gradient_norm"]):
-            raise Diverged(self.step)
-        progress.sums = {name: value.tolist() for name, value in sums.items()}
-        progress.summed_steps += steps
+        with profiled.profile() if profiled else contextlib.nullcontext():
+            started = time.perf_counter()
+            self.state, self.sums = self.chunks.run(self.state, self.sums, first, min(e for e in ends if e > first))
+            self.require_finite_sums()
+            steps, seconds = self.step - first, time.perf_counter() - started
+        self.chunk_length = max(1, int(CHUNK_SECONDS * steps / seconds))
         self.timed_steps += steps
         self.timed_seconds += seconds
-        return seconds / steps
 
-    def training_metrics(self) -> dict[str, Any]:
-        config, progress = self.config, self.progress
-        means = {name: np.asarray(total) / progress.summed_steps for name, total in progress.sums.items()}
-        for warning in config.model.diagnose(means):
-            if warning not in self.warnings:
-                self.warnings.add(warning)
-                log.warning("Step %d: %s", self.step, warning)
-        metrics = {name: mean.tolist() for name, mean in means.items()} | {
-            "train/learning_rate": float(self.schedule(self.step - 1)),
-            "tokens": self.step * config.tokens_per_step,
-            "tokens_per_second": self.timed_steps * config.tokens_per_step / self.timed_seconds,
-        }
-        progress.sums, progress.summed_steps, self.timed_steps, self.timed_seconds = {}, 0, 0, 0.0
-        return metrics
+    def report(self) -> None:
+        """Measures all that is due before it changes anything, so that it can be stopped and done again."""
+        config, step, variables = self.config, self.step, self.state.variables
+        progress, sums = dataclasses.replace(self.progress, reported_step=step), self.sums
+        metrics: dict[str, Any] = {}
+        if self.is_due(config.log_every):
+            means = {
+                name: np.asarray(total, np.float64) / (step - progress.logged_step) for name, total in sums.items()
+            }
+            speed = self.timed_steps / self.timed_seconds if self.timed_steps else None
+            metrics |= self.reports.training(step, means, speed)
+            progress, sums = dataclasses.replace(progress, logged_step=step), self.chunks.zero_sums
+            self.timed_steps, self.timed_seconds = 0, 0.0
+        if self.is_due(config.eval_every):
+            metrics |= self.reports.validation(variables, after_each_batch=self.confer)
+            if not math.isfinite(loss := metrics["validation/loss"]):
+                raise Diverged(step)
+            if progress.best_loss is None or loss < progress.best_loss:
+                progress = dataclasses.replace(progress, best_step=step, best_loss=loss)
+            if config.sample_every and (step == config.steps or step % config.sample_every < config.eval_every):
+                metrics["samples"] = self.reports.samples(variables)
+        if step == config.steps:
+            self.reports.write_embeddings(variables)
+        try:
+            if metrics and self.summaries:
+                self.summaries.write(step, metrics)
+        except Exception as error:  # Raised by `confer`, where the other hosts hear of it.
+            self.failure = error
+        self.progress, self.sums = progress, sums
+        self.observer.on_progress(step, metrics)
 
-    def validate(self) -> dict[str, float]:
-        sources = self.corpus.sources
-        budget = max(1, self.config.eval_tokens // len(sources))
-        scores = {
-            name: score_split(self.model, source.splits["validation"], domain=domain, max_tokens=budget)
-            for domain, (name, source) in enumerate(sources.items())
-        }
-        metrics = {"validation/loss": Score.total(scores.values()).loss}
-        if not math.isfinite(metrics["validation/loss"]):
+    def confer(self) -> None:
+        """Settles with the other hosts all that depends on a clock, a signal or a disk. Raises `Stop` to stop."""
+        failure = self.failure or self.checkpoints.failure()
+        is_overdue = time.monotonic() - self.saved_at > self.config.checkpoint_seconds
+        mine = self.chunk_length, is_overdue, bool(self.observer.should_stop()), failure is not None
+        lengths, overdue, stopping, failed = zip(*hosts.gather(mine), strict=True)
+        if any(failed):
+            raise failure or UserError(f"Host {failed.index(True)} could not write the run. Its log says why.")
+        self.chunk_length, self.is_overdue = min(lengths), any(overdue)
+        if any(stopping):
+            raise Stop
+
+    def save(self) -> None:
+        self.require_finite_sums()
+        if not all_finite(self.state):
             raise Diverged(self.step)
-        if len(scores) > 1:
-            metrics |= {f"validation/loss/{name}": score.loss for name, score in scores.items()}
-        return metrics
+        progress = dataclasses.replace(self.progress, sums={name: total.tolist() for name, total in self.sums.items()})
+        self.checkpoints.save(self.state, progress, is_kept=self.is_due(self.config.keep_every))
+        self.saved_at = time.monotonic()
 
-    def save_if_due(self, validation_loss: float, stopping: bool) -> None:
-        config, progress = self.config, self.progress
-        is_best = validation_loss < (math.inf if progress.best_loss is None else progress.best_loss)
-        is_overdue = time.monotonic() - self.saved_at > config.checkpoint_seconds
-        if stopping or is_best or is_overdue or self.is_due(config.checkpoint_every) or self.is_due(config.keep_every):
-            if not _all_finite(self.state):
-                raise Diverged(self.step)
-            if is_best:
-                progress.best_loss, progress.best_step = validation_loss, self.step
-            self.checkpoints.save(self.state, progress)
-            self.saved_at = time.monotonic()
-
-
-@jax.jit
-def _all_finite(tree: PyTree[Array]) -> Bool[Array, ""]:
-    return jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(tree)]).all()
+    def require_finite_sums(self) -> None:
+        if not math.isfinite(float(self.sums["train/loss"]) + float(self.sums["train/gradient_norm"])):
+            raise Diverged(self.step)

@@ -1,21 +1,24 @@
 """Training in the terminal: a progress bar, or in a log file a line now and then."""
 
 import datetime
+import signal
 import time
-from typing import Any, Self
+from typing import Any
 
 import jax
 from rich import progress
 
+from lm_core import hosts
 from lm_core.config import Config
-from lm_core.training.loop import Observer
 from octavo.commands import terminal
+from octavo.commands.signals import StopOnSignal
 
 SECONDS_BETWEEN_LINES = 10
 
 
-class TrainingDisplay(Observer):
+class TrainingDisplay(StopOnSignal):
     def __init__(self) -> None:
+        super().__init__()
         self.bar = progress.Progress(
             progress.MofNCompleteColumn(),
             progress.BarColumn(bar_width=20),
@@ -27,22 +30,27 @@ class TrainingDisplay(Observer):
         self.latest: dict[str, Any] = {}
         self.printed_at = float("-inf")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if self.bar.live.is_started:
             self.bar.stop()
+        super().__exit__(kind, *details)
 
     def on_start(self, config: Config, step: int) -> None:
+        super().on_start(config, step)
         self.steps = config.steps
+        self.task = self.bar.add_task("compiling", total=config.steps, completed=step)
+        if not hosts.is_first():
+            return
         if step >= config.steps:
             terminal.say(f"This run has finished its {step:,} steps.")
             return
         devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
         terminal.say(f"{f'Resuming after step {step:,}' if step else 'Training'} on {devices} in {config.model.dtype}.")
-        self.task = self.bar.add_task("compiling", total=config.steps, completed=step)
         self.bar.start()
+
+    def on_stop(self, step: int) -> None:
+        self.signal = self.signal or signal.SIGTERM  # Another host had the signal.
+        terminal.say(f"Stopped and saved at step {step:,} of {self.steps:,}. The same command resumes the run.")
 
     def on_progress(self, step: int, metrics: dict[str, Any]) -> None:
         self.latest |= metrics
@@ -54,8 +62,8 @@ class TrainingDisplay(Observer):
         status = "  ".join(text.format(self.latest[name]) for name, text in formats.items() if name in self.latest)
         self.bar.update(self.task, completed=step, description=status)
         is_due = step == self.steps or time.monotonic() - self.printed_at > SECONDS_BETWEEN_LINES
-        if self.bar.disable and metrics and is_due:
-            seconds = self.bar.tasks[0].time_remaining
+        if self.bar.disable and metrics and is_due and hosts.is_first():
+            seconds = self.bar.tasks[-1].time_remaining
             left = f"  {datetime.timedelta(seconds=seconds)} left" if seconds else ""
             terminal.say(f"step {step:,}/{self.steps:,}  {status}{left}")
             self.printed_at = time.monotonic()

@@ -1,12 +1,16 @@
 """`octavo train`"""
 
+import logging
 import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import octavo
+from lm_core import hosts
 from lm_core.errors import require
+from lm_core.runs.folder import as_folder, read_metrics
+from lm_core.sampling import Sample
 from octavo.commands import terminal
 from octavo.commands.flags import parse, pop_config
 from octavo.commands.progress import TrainingDisplay
@@ -21,7 +25,11 @@ class Flags:
 
     config: octavo.Config
     workdir: str
-    """The run folder."""
+    """The run folder, or a gs:// address."""
+    dry_run: bool = False
+    """Train nothing: print the parameters, the FLOPs a token and the memory a device."""
+    json: bool = False
+    """Print one JSON value: the dry run's figures, or the last step's metrics."""
 
 
 def main(arguments: list[str]) -> None:
@@ -32,13 +40,30 @@ def main(arguments: list[str]) -> None:
     )
     name = name or "moe"
     flags = parse(Flags, "train", arguments, Flags(config=octavo.load_config(name), workdir=default_workdir(name)))
-    with TrainingDisplay() as display:
-        model = octavo.train(flags.config, flags.workdir, observer=display)
+    if flags.dry_run:
+        from octavo.commands.dry_run import report
 
-    is_list = flags.config.data.format == "list"
-    samples = model.sample(num_samples=8 if is_list else 2, max_tokens=32 if is_list else 128, temperature=0.8).samples
-    terminal.say("\nSamples", style="bold")
-    terminal.say(format_samples("", samples))
+        report(flags.config, flags.json)
+        return
+
+    # Orbax logs a traceback for each error that it also raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    with TrainingDisplay() as display:
+        hosts.join_hosts()
+        if not hosts.is_first():
+            logging.getLogger("lm_core").setLevel(logging.ERROR)
+        octavo.train(flags.config, flags.workdir, observer=display)
+    if hosts.is_first():
+        _show_outcome(flags)
+
+
+def _show_outcome(flags: Flags) -> None:
+    last = (read_metrics(as_folder(flags.workdir)) or [{}])[-1]
+    if flags.json:
+        terminal.print_json({"workdir": flags.workdir, **last})
+    if "samples" in last:
+        terminal.say("\nSamples", style="bold")
+        terminal.say(format_samples("", [Sample(text, []) for text in last["samples"]]))
 
     # The interpreter that runs this has Octavo and TensorBoard, whether or not it is on the PATH.
     python = shlex.quote(str(Path(sys.executable)).removeprefix(f"{Path.cwd()}/"))

@@ -1,0 +1,105 @@
+"""Which changes a run can go on with."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+
+from flax.traverse_util import flatten_dict
+
+from lm_core.config import Config
+from lm_core.data.config import PATH_SETTINGS
+from lm_core.data.store import Corpus
+from lm_core.errors import UserError
+from lm_core.runs.folder import Run, count_tokens, read_record
+from lm_core.training.optimizer import make_schedule
+
+log = logging.getLogger(__name__)
+
+HARMLESS = {
+    *("log_every", "eval_every", "eval_tokens", "sample_every", "profile_step"),
+    *("checkpoint_every", "checkpoint_seconds", "keep_every"),
+    *("mesh.data", "mesh.fsdp", "mesh.expert", "model.remat", "model.kernel"),
+    *(f"data.{name}" for name in PATH_SETTINGS),  # The data is compared by its content.
+}
+
+
+def differences(before: Config, after: Config) -> dict[str, str]:
+    """A line for each setting that differs, by its dotted name."""
+    old, new = (flatten_dict(config.to_json(), sep=".") for config in (before, after))
+    return {
+        name: f"  {name}: {old.get(name)!r} -> {new.get(name)!r}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    }
+
+
+def continue_config(run: Run, config: Config, step: int) -> Config:
+    """The resolved config with which `run` goes on after `step`. Refuses one that would make it another run."""
+    stored = run.config
+    config = _fill_in(config, run)
+    changes = differences(stored, config)
+    allowed = HARMLESS | ({"steps"} if config.steps > stored.steps else set())
+    if changes.keys() - allowed:
+        raise _refusal(run, "settings", (line for name, line in changes.items() if name not in allowed))
+    if changes:
+        log.info("Going on with changed settings:\n%s", "\n".join(changes.values()))
+    return _hold_rate(stored, config, step) if "steps" in changes else config
+
+
+def require_same_data(run: Run, config: Config, corpus: Corpus) -> None:
+    if corpus.fingerprint == run.corpus_fingerprint:
+        return
+    paths = [line for name, line in differences(run.config, config).items() if name.startswith("data.")]
+    before, after = read_record(run.folder)["corpus_tokens"], count_tokens(corpus)
+    lines = [*paths, f"  tokens: {before} -> {after}"] if before != after else [*paths, "  as many tokens, but others"]
+    if corpus.tokenizer.fingerprint != run.tokenizer.fingerprint:
+        sizes = f"{run.tokenizer.vocab_size} -> {corpus.tokenizer.vocab_size}"
+        lines.append(f"  the tokenizer: other tokens or other ids, in a vocabulary of {sizes}")
+    raise _refusal(run, "data", lines)
+
+
+def rate_at(config: Config, step: int) -> float:
+    """The learning rate of `step`, counted from 1."""
+    return float(make_schedule(config.optimizer, config.steps)(step - 1))
+
+
+def decayed_rate(config: Config, step: int) -> float | None:
+    """The learning rate of `step`, if by then it has come down from its peak."""
+    rate, optimizer = rate_at(config, step), config.optimizer
+    has_decayed = step > round(optimizer.warmup * config.steps) and rate < optimizer.learning_rate * (1 - 1e-6)
+    return rate if has_decayed else None
+
+
+def _fill_in(config: Config, run: Run) -> Config:
+    """What is left unset stays as the run has it, whatever this machine would choose."""
+    stored, model, optimizer = run.config, config.model, config.optimizer
+    dtype = stored.model.dtype if model.dtype == "auto" else model.dtype
+    model = dataclasses.replace(model, dtype=dtype, vocab_size=model.vocab_size or stored.model.vocab_size)
+    if (held := stored.optimizer.max_rate) is not None and (optimizer.max_rate is None or optimizer.max_rate > held):
+        optimizer = dataclasses.replace(optimizer, max_rate=held)
+    if not config.init_from:
+        origin = {name: getattr(stored, name) for name in ("init_from", "init_step", "init_state")}
+        config = dataclasses.replace(config, **origin)
+    model = model.resolve(run.tokenizer.vocab_size, config.data.seq_len)
+    return dataclasses.replace(config, model=model, optimizer=optimizer)
+
+
+def _hold_rate(stored: Config, config: Config, step: int) -> Config:
+    """The schedule stretches with `steps`, which would undo a decay. A ceiling keeps it."""
+    rate = decayed_rate(stored, step)
+    if rate is None:
+        return config
+    log.warning(
+        "The learning rate has decayed from %.3g to %.3g, and stays at or below that. To warm up again, "
+        "start a new run with --config.init_from set to this one.",
+        *(config.optimizer.learning_rate, rate),
+    )
+    return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, max_rate=rate))
+
+
+def _refusal(run: Run, what: str, lines: Iterable[str]) -> UserError:
+    remedy = (
+        "To resume it, undo that. To start a new run, pass another --workdir; "
+        f"with --config.init_from={run.folder} it starts from this one's weights."
+    )
+    return UserError("\n".join([f"The run in {run.folder} has other {what}:", *lines, remedy]))

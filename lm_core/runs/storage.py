@@ -1,0 +1,90 @@
+"""Files on a disk or in a `gs://` bucket, where an object can only be written whole."""
+
+import contextlib
+import errno
+import importlib.util
+import os
+from collections.abc import Iterator
+
+import fsspec
+from etils import epath
+
+from lm_core.errors import UserError, require
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def is_bucket(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def as_folder(path: str | os.PathLike[str]) -> epath.Path:
+    """Absolute, because Orbax's background threads need that."""
+    if not is_bucket(path):
+        require("://" not in os.fspath(path), f"{path} is neither a local folder nor a gs:// address.")
+        return epath.Path(path).expanduser().resolve()
+    require(importlib.util.find_spec("gcsfs"), f"{path} needs gcsfs: pip install 'octavo[gcs]'.")
+    # Other machines write there too, and gcsfs would remember a listing for ever.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(path)
+
+
+def filesystem(path: epath.Path) -> fsspec.AbstractFileSystem:
+    return fsspec.filesystem("gcs" if is_bucket(path) else "file")
+
+
+def entries(folder: epath.Path) -> list[epath.Path]:
+    """What `folder` holds, if it exists. A glob would take brackets in its name for a pattern."""
+    try:
+        return sorted(path for path in folder.iterdir() if path != folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def file_sizes(folder: epath.Path) -> dict[str, int]:
+    """The size of every file under `folder`, by its relative path."""
+    files = filesystem(folder).find(str(folder), detail=True)
+    prefix = f"{folder}/".removeprefix("gs://")
+    return {name.removeprefix(prefix): file["size"] for name, file in files.items()}
+
+
+def write_whole(path: epath.Path, content: str | bytes) -> None:
+    """Leaves the old file or the new one, whenever the process or the machine dies."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_bucket(path):
+        filesystem(path).pipe_file(str(path), data)
+        return
+    partial = partial_name(path)
+    partial.write_bytes(data)
+    make_durable(partial)
+    partial.replace(path)
+
+
+def partial_name(path: epath.Path) -> epath.Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def make_durable(path: epath.Path) -> None:
+    """Waits until a file is on the disk itself. An object in a bucket always is."""
+    if not is_bucket(path):
+        with open(path, "ab") as file:
+            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def explaining_write_errors(folder: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        # TensorStore reports the system's error only as text.
+        for reason in map(os.strerror, NO_ROOM):
+            require(
+                reason not in str(error),
+                f"Cannot write the run in {folder}: {reason}. Every checkpoint saved before is whole. "
+                "Free some space or move the folder, and run the same command to resume.",
+            )
+        for reason in map(os.strerror, (errno.EACCES, errno.EROFS, errno.ENOTDIR)):
+            require(reason not in str(error), f"Cannot train in {folder}: {error}. Pass another --workdir.")
+        raise

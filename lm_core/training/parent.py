@@ -1,0 +1,101 @@
+"""`init_from`: the model that a new run starts from."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+
+from lm_core.config import Config
+from lm_core.data.tokenizer import Tokenizer
+from lm_core.errors import require
+from lm_core.mesh import abstract_variables, shardings
+from lm_core.model import ModelConfig, Variables
+from lm_core.runs.checkpoints import find_step, restore_state
+from lm_core.runs.folder import Run, as_folder, is_run, read_run
+from lm_core.runs.resuming import decayed_rate, differences, rate_at
+from lm_core.trained import Trained
+from lm_core.training.step import TrainState, abstract_state, new_state
+
+log = logging.getLogger(__name__)
+
+Load = Callable[[str, int | str], Trained]
+"""Opens a model by name, at a step, in float32."""
+
+
+@dataclass
+class Weights:
+    """A parent that gives its weights. All else starts afresh."""
+
+    model: ModelConfig
+    tokenizer: Tokenizer
+    step: int | None
+    variables: Variables
+    first_step = 0
+
+    def check(self, config: Config, mesh: Mesh) -> None:
+        fresh = abstract_variables(config.model, mesh)
+        jax.eval_shape(lambda *both: config.model.inherit(self.model, *both), self.variables, fresh)
+
+    def hand_over(self, config: Config, mesh: Mesh) -> TrainState:
+        """The child's first state. The parent lets go of its weights, whose memory training needs."""
+
+        def inherit(weights: Variables, key: PRNGKeyArray) -> TrainState:
+            return new_state(config, config.model.inherit(self.model, weights, nn.unbox(config.model.init(key))))
+
+        weights, self.variables = self.variables, {}
+        weights = jax.device_put(weights, shardings(abstract_variables(self.model, mesh)))
+        key = jax.random.fold_in(jax.random.key(config.seed), 0)
+        return jax.jit(inherit, out_shardings=shardings(abstract_state(config, mesh)))(weights, key)
+
+
+class Branch:
+    """A parent that gives its whole state, so that the child goes on from its step."""
+
+    def __init__(self, run: Run, step: int) -> None:
+        self.run, self.model, self.tokenizer = run, run.config.model, run.tokenizer
+        self.step = self.first_step = step
+
+    def check(self, config: Config, mesh: Mesh) -> None:
+        parent, changes = self.run.config, differences(self.run.config, config)
+        require(
+            config.steps > self.step,
+            f"The branch starts at step {self.step}, so steps={config.steps} leaves nothing to train. Raise it.",
+        )
+        lines = [line for name, line in changes.items() if name.startswith(("model.", "optimizer.name"))]
+        require(
+            _shapes(parent) == _shapes(config),
+            "\n".join(["init_state needs the parent's model and optimizer:", *lines, "Leave it out to take weights."]),
+        )
+        if lines := [line for name, line in changes.items() if not name.startswith("init_")]:
+            log.info("The branch differs from its parent:\n%s", "\n".join(lines))
+        before, after = decayed_rate(parent, self.step), rate_at(config, self.step + 1)
+        if before is not None and after > before:
+            log.warning(
+                "The branch raises the learning rate from %.3g, where it had decayed to, to %.3g.", before, after
+            )
+
+    def hand_over(self, config: Config, mesh: Mesh) -> TrainState:
+        return restore_state(self.run.folder, self.step, abstract_state(config, mesh))
+
+
+def open_parent(config: Config, load: Load) -> Weights | Branch | None:
+    if not config.init_from:
+        return None
+    folder = as_folder(config.init_from)
+    run = read_run(folder) if is_run(folder) else None
+    step = find_step(folder, config.init_step, whole_state=config.init_state) if run else None
+    log.info("Starting from %s%s.", config.init_from, f" at step {step:,}" if step else "")
+    if run and step and config.init_state:
+        return Branch(run, step)
+    require(not config.init_state, f"init_state needs a run folder, and {config.init_from} is none.")
+    model = load(config.init_from, step or config.init_step)
+    return Weights(model.config, model.tokenizer, step, model.variables)
+
+
+def _shapes(config: Config) -> list[tuple[object, tuple[int, ...]]]:
+    state = jax.eval_shape(lambda: new_state(config, nn.unbox(config.model.init(jax.random.key(0)))))
+    return [(path, array.shape) for path, array in jax.tree.leaves_with_path(state)]

@@ -1,0 +1,95 @@
+"""Everything that can refuse a run, decided before anything is written."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+
+import jax
+from etils import epath
+from jax.sharding import Mesh
+
+from lm_core import hosts
+from lm_core.config import Config
+from lm_core.data.prepare import open_corpus
+from lm_core.data.store import Corpus
+from lm_core.errors import require
+from lm_core.runs.checkpoints import Progress, find_step, read_progress, restore_state, saved_steps
+from lm_core.runs.folder import read_run, require_run_or_empty
+from lm_core.runs.resuming import continue_config, require_same_data
+from lm_core.training.parent import Branch, Load, Weights, open_parent
+from lm_core.training.step import TrainState, abstract_state, initial_state
+
+SHARED_FOLDER = "Every host must see the same run folder. Pass a --workdir on a shared file system or in gs://."
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: epath.Path
+    config: Config
+    """Resolved: nothing in it is left to the data or the machine."""
+    corpus: Corpus
+    mesh: Mesh
+    resumed_at: int
+    """The checkpoint to go on from. 0 if there is none: such a run has nothing to lose, and starts afresh."""
+    parent: Weights | Branch | None
+    progress: Progress
+
+    @property
+    def first_step(self) -> int:
+        return self.parent.first_step if self.parent else self.resumed_at
+
+    def first_state(self) -> TrainState:
+        if self.resumed_at:
+            return restore_state(self.folder, self.resumed_at, abstract_state(self.config, self.mesh))
+        if self.parent:
+            return self.parent.hand_over(self.config, self.mesh)
+        return initial_state(self.config, self.mesh)
+
+
+def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
+    """What training `config` in `folder` would do, or a `UserError` on every host."""
+    hosts.require_equal(
+        hashlib.sha256(json.dumps([config.to_json(), str(folder)]).encode()).hexdigest(),
+        "The hosts were given different settings or folders. For a separate run on each, set JAX_NUM_PROCESSES=1.",
+    )
+    with hosts.together():
+        require_run_or_empty(folder)
+        config = dataclasses.replace(config, data=config.data.absolute())
+        run, step = (read_run(folder), _resumable_step(folder, config)) if saved_steps(folder) else (None, 0)
+        config = continue_config(run, config, step) if run else config
+    hosts.require_equal(step, SHARED_FOLDER)
+
+    parent = None if run else open_parent(config, load)
+    with hosts.together():
+        origin = parent or (run if config.init_from else None)
+        corpus = open_corpus(config.data, origin.tokenizer if origin else None)
+        if run:
+            require_same_data(run, config, corpus)
+        else:
+            vocab_size = config.model.vocab_size or (parent.model.vocab_size if parent else None)
+            model = dataclasses.replace(config.model, vocab_size=vocab_size)
+            config = dataclasses.replace(config, model=model.resolve(corpus.tokenizer.vocab_size, config.data.seq_len))
+    hosts.require_equal(corpus.fingerprint, f"The hosts find different data at {config.data.path}. Give all the same.")
+    hosts.require_equal(config.model.dtype, "The hosts have different hardware. Set model.dtype.")
+
+    with hosts.together():
+        mesh = config.mesh.build(config.model)
+        rows = mesh.size * config.microbatches
+        require(
+            config.batch_size % rows == 0,
+            f"batch_size={config.batch_size} must be a multiple of {rows}: devices times microbatches.",
+        )
+        config.model.check_kernels(config.data.seq_len)
+        if parent:
+            with jax.set_mesh(mesh):
+                parent.check(config, mesh)
+        start = parent.first_step if parent else 0
+        progress = read_progress(folder, step) if step else Progress(reported_step=start, logged_step=start)
+    return Plan(folder, config, corpus, mesh, step, parent, progress)
+
+
+def _resumable_step(folder: epath.Path, config: Config) -> int:
+    """A finished run needs only its weights, so its optimizer's files may have been deleted."""
+    step = saved_steps(folder)[-1]
+    return find_step(folder, "latest", whole_state=step != config.steps)

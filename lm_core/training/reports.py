@@ -1,0 +1,119 @@
+"""What is measured of a model in training: its metrics, its validation loss and its samples."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PyTree
+
+from lm_core import hosts
+from lm_core.mesh import abstract_variables, fetch
+from lm_core.model import Variables
+from lm_core.runs.checkpoints import Progress, restore_variables, saved_steps
+from lm_core.runs.dashboard import PROJECTOR_TOKENS, write_projector
+from lm_core.sampling import Sampling, generate
+from lm_core.scoring import Score, score_split
+from lm_core.trained import Trained
+from lm_core.training.optimizer import make_schedule
+from lm_core.training.plan import Plan
+from lm_core.training.step import TrainState
+
+log = logging.getLogger(__name__)
+
+
+class Stop(Exception):
+    """Leaves a report half made."""
+
+
+class Reports:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._config = plan, plan.config
+        self._schedule = jax.jit(make_schedule(plan.config.optimizer, plan.config.steps))
+        self._warnings: set[str] = set()
+
+    def model(self, variables: Variables) -> Trained:
+        plan = self._plan
+        return Trained(plan.config.model, variables, plan.corpus.tokenizer, plan.mesh, plan.config.data.seq_len)
+
+    def rehearse(self, state: TrainState) -> None:
+        """Runs a little of each report, which compiles it and shows that it fits in memory."""
+
+        def stop() -> None:
+            raise Stop
+
+        for domain in range(len(self._plan.corpus.sources)):
+            with contextlib.suppress(Stop):
+                self._score(state.variables, domain, stop)
+        if self._config.sample_every:
+            self.samples(state.variables)
+        self._schedule(0)
+        all_finite(state)
+
+    def training(self, step: int, means: dict[str, np.ndarray], steps_per_second: float | None) -> dict[str, Any]:
+        config = self._config
+        for warning in config.model.diagnose(means):
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                log.warning("Step %d: %s", step, warning)
+        metrics = {name: mean.tolist() for name, mean in means.items()}
+        metrics |= {"train/learning_rate": float(self._schedule(step - 1)), "tokens": step * config.tokens_per_step}
+        if steps_per_second:
+            metrics["tokens_per_second"] = steps_per_second * config.tokens_per_step
+        return metrics
+
+    def validation(self, variables: Variables, after_each_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
+        names = self._plan.corpus.sources
+        scores = {name: self._score(variables, domain, after_each_batch) for domain, name in enumerate(names)}
+        total = Score.total(scores.values())
+        metrics = {"validation/loss": total.loss, "validation/bits_per_byte": total.bits_per_byte}
+        if len(scores) > 1:
+            metrics |= {f"validation/loss/{name}": score.loss for name, score in scores.items()}
+        return metrics
+
+    def samples(self, variables: Variables) -> list[str]:
+        count, length = (8, 32) if self._config.data.format == "list" else (2, 128)
+        drawn = generate(self.model(variables), [""] * count, Sampling(max_tokens=length, temperature=0.8))
+        return [sample.text for sample in drawn.samples]
+
+    def write_embeddings(self, variables: Variables) -> None:
+        if "embedding" not in variables["params"]:
+            return
+        embedding, tokenizer = fetch(variables["params"]["embedding"]), self._plan.corpus.tokenizer
+        with hosts.together():
+            if hosts.is_first():
+                ids = range(min(tokenizer.vocab_size, PROJECTOR_TOKENS))
+                # Special tokens and parts of a character have no text of their own.
+                labels = [tokenizer.decode([i]).strip("\ufffd") or tokenizer.backend.id_to_token(i) or "" for i in ids]
+                write_projector(self._plan.folder, embedding, labels)
+
+    def rescore_best(self, progress: Progress) -> Progress:
+        """Losses compare only on the same subset, so after a change of `eval_tokens` the best step is scored again."""
+        plan, best, loss = self._plan, progress.best_step, progress.best_loss
+        if best is None or not hosts.gather(best in saved_steps(plan.folder))[0]:
+            best, loss = None, None
+        elif progress.eval_tokens != plan.config.eval_tokens:
+            variables = restore_variables(plan.folder, best, abstract_variables(plan.config.model, plan.mesh))
+            loss = self.validation(variables)["validation/loss"]
+            best, loss = (best, loss) if math.isfinite(loss) else (None, None)
+        return dataclasses.replace(progress, best_step=best, best_loss=loss, eval_tokens=plan.config.eval_tokens)
+
+    def _score(self, variables: Variables, domain: int, after_each_batch: Callable[[], None]) -> Score:
+        sources = list(self._plan.corpus.sources.values())
+        return score_split(
+            self.model(variables),
+            sources[domain].splits["validation"],
+            domain=domain,
+            max_tokens=max(1, self._config.eval_tokens // len(sources)),
+            on_progress=lambda done, total: after_each_batch(),
+        )
+
+
+@jax.jit
+def all_finite(tree: PyTree[Array]) -> Bool[Array, ""]:
+    return jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(tree)]).all()

@@ -1,0 +1,84 @@
+"""One sitting of a run: take the folder, make a plan, open the files and hand them to the loop."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+from etils import epath
+
+from lm_core import hosts
+from lm_core.config import Config
+from lm_core.errors import require
+from lm_core.mesh import abstract_variables
+from lm_core.runs.checkpoints import Checkpoints, restore_variables
+from lm_core.runs.folder import is_run, require_run_or_empty, write_run
+from lm_core.runs.lock import lock
+from lm_core.runs.storage import explaining_write_errors
+from lm_core.runs.summaries import Summaries
+from lm_core.trained import Trained
+from lm_core.training.chunks import Chunks
+from lm_core.training.loop import Loop, Observer
+from lm_core.training.parent import Load
+from lm_core.training.plan import SHARED_FOLDER, Plan, make_plan
+from lm_core.training.reports import Reports
+
+PROPAGATION_SECONDS = 60
+"""How long a network file system may take to show one host what another wrote."""
+
+
+def train(config: Config, folder: epath.Path, observer: Observer, load: Load) -> Trained:
+    """Starts the run in `folder`, or resumes it."""
+    with contextlib.ExitStack() as opened:
+        with explaining_write_errors(folder), hosts.together():
+            require_run_or_empty(folder)
+            check_lock = opened.enter_context(lock(folder)) if hosts.is_first() else lambda: None
+        plan = make_plan(config, folder, load)
+        config, reports = plan.config, Reports(plan)
+        opened.enter_context(jax.set_mesh(plan.mesh))
+        observer.on_start(config, plan.first_step)
+        if plan.progress.reported_step == config.steps:
+            return reports.model(restore_variables(folder, config.steps, abstract_variables(config.model, plan.mesh)))
+
+        opened.enter_context(explaining_write_errors(folder))
+        with hosts.together():
+            # First, because it clears away what a full disk left.
+            checkpoints = Checkpoints(folder, plan.resumed_at, lambda: summaries and summaries.make_durable())
+            summaries = None
+            if hosts.is_first():
+                parent_step = plan.parent.step if plan.parent else None
+                write_run(folder, config, plan.corpus, resumed_at=plan.resumed_at, parent_step=parent_step)
+                kept_until = plan.progress.reported_step if plan.resumed_at else 0
+                summaries = Summaries(folder, config.to_json(), kept_until, check_lock)
+                opened.callback(summaries.close)
+            opened.callback(checkpoints.close)
+        with hosts.together():
+            _require_shared(folder)
+
+        loop = _warm_up(plan, reports, checkpoints, summaries, observer)
+        loop.run()
+        return reports.model(loop.state.variables)
+
+
+def _warm_up(
+    plan: Plan, reports: Reports, checkpoints: Checkpoints, summaries: Summaries | None, observer: Observer
+) -> Loop:
+    """Compiles everything before the first step, so that no compilation ever stands between a stop and its save."""
+
+    def compile_steps() -> Chunks:
+        with jax.set_mesh(plan.mesh):
+            return Chunks(plan.config, plan.corpus, reports.model({}).layout, plan.mesh)
+
+    with ThreadPoolExecutor(1) as compiler:
+        chunks = compiler.submit(compile_steps)
+        progress = reports.rescore_best(plan.progress)
+        state = plan.first_state()
+        reports.rehearse(state)
+    return Loop(plan.config, state, progress, chunks.result(), reports, checkpoints, summaries, observer)
+
+
+def _require_shared(folder: epath.Path) -> None:
+    deadline = time.monotonic() + PROPAGATION_SECONDS
+    while not is_run(folder):
+        require(time.monotonic() < deadline, SHARED_FOLDER)
+        time.sleep(1)
