@@ -1,1 +1,1 @@
-"""From text to batches: sources -> tokenizer -> token store -> batches."""
+"""From text to batches: files -> readers -> splits -> encode -> store -> batches. `prepare` runs the first five."""

@@ -41,7 +41,7 @@ class Layout:
     def cut(self, split: Split, starts: Int[np.ndarray, " rows"]) -> Int[np.ndarray, "rows width"]:
         """The windows whose first targets are at `starts`."""
         offsets = np.arange(-1 - self.lookback, self.seq_len)
-        return np.take(split.stream, starts[:, None] + offsets, mode="wrap").astype(np.int32)
+        return split.checked(np.take(split.stream, starts[:, None] + offsets, mode="wrap")).astype(np.int32)
 
     def batch(self, windows: Windows) -> Batch:
         tokens, following = jnp.asarray(windows.tokens[:, :-1]), jnp.asarray(windows.tokens[:, 1:])

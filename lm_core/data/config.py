@@ -71,6 +71,10 @@ class DataConfig(Settings):
             self.validation_fraction or self.validation_path or self.is_mixture,
             "data.validation_fraction must be positive, unless you give a data.validation_path.",
         )
+        require(
+            self.split == "hash" or not (self.is_mixture or self.validation_path or self.test_path),
+            "data.split=makemore cannot keep a mixture or your own held-out files apart. Set data.split=hash.",
+        )
         require(all(weight > 0 for weight in self.weights), f"data.weights must be positive, not {self.weights}.")
 
     @property
@@ -90,7 +94,7 @@ class DataConfig(Settings):
             "In a mixture, held-out files belong to a source: write NAME=PATH,validation_path=PATH,test_path=PATH.",
         )
         sources: dict[str, Self] = {}
-        for name, settings in map(_parse_source, self.paths):
+        for name, settings in map(parse_source, self.paths):
             require(name not in sources, f"The mixture has two sources named {name!r}. Rename one, or use a glob.")
             sources[name] = self.reading(**settings)
         return sources
@@ -100,6 +104,7 @@ class DataConfig(Settings):
         settings = {name: value for name, value in settings.items() if value is not None}
         reset: dict[str, Any] = {
             "weights": (),
+            "split": "hash",
             "validation_path": None,
             "test_path": None,
             "validation_fraction": self.validation_fraction or DataConfig.validation_fraction,
@@ -120,7 +125,8 @@ class DataConfig(Settings):
         )
 
 
-def _parse_source(source: str) -> tuple[str, dict[str, str]]:
+def parse_source(source: str) -> tuple[str, dict[str, str]]:
+    """The name and the settings in `NAME=PATH,field=question`."""
     require(_NAME.match(source), f"Every source of a mixture needs a name: write {source!r} as NAME=PATH.")
     name, _, rest = source.partition("=")
     path, *options = _OPTION.split(rest)
@@ -128,7 +134,7 @@ def _parse_source(source: str) -> tuple[str, dict[str, str]]:
 
 
 def _absolute_source(source: str) -> str:
-    name, settings = _parse_source(source)
+    name, settings = parse_source(source)
     settings = {key: _absolute(value) if key in PATH_SETTINGS else value for key, value in settings.items()}
     return f"{name}={settings.pop('path')}" + "".join(f",{key}={value}" for key, value in settings.items())
 

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+from lm_core.data.cache import build_once
 from lm_core.errors import UserError
 from lm_core.paths import cache_folder
 
@@ -14,15 +15,17 @@ def is_url(path: str) -> bool:
 
 def download(url: str) -> Path:
     """The cached copy of `url`, checked against the hash in its `#sha256=` fragment if it has one."""
-    import pooch  # Slow to import, and few runs need it.
-
     parts = urlsplit(url)
-    address = parts._replace(fragment="").geturl()
-    folder = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16]
-    known_hash = parse_qs(parts.fragment).get("sha256", [None])[0]
-    try:
-        return Path(pooch.retrieve(address, known_hash, fname=Path(parts.path).name or "download", path=folder))
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Could not download {address}: {error}\nFetch the file another way and pass --config.data.path=FILE."
-        ) from error
+    address, name = parts._replace(fragment="").geturl(), Path(parts.path).name or "download"
+
+    def fetch(folder: Path) -> None:
+        import pooch  # Slow to import, and few runs need it.
+
+        try:
+            pooch.retrieve(address, parse_qs(parts.fragment).get("sha256", [None])[0], fname=name, path=folder)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Could not download {address}: {error}\nFetch the file another way and pass --config.data.path=FILE."
+            ) from error
+
+    return build_once(cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:16], fetch) / name

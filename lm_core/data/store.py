@@ -1,18 +1,28 @@
-"""The token store: a prepared corpus on disk, read through memory maps."""
+"""The token store: a prepared corpus on disk, read through memory maps. docs/data.md describes the format."""
 
 import hashlib
 import json
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
-from etils import epath
 from jaxtyping import Integer
 
+from lm_core.data.cache import hash_of
+from lm_core.data.config import UNNAMED
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.errors import require
+from lm_core.errors import UserError, require
 
 FORMAT_VERSION = 1
+MANIFEST = "corpus.json"
+UNFINISHED = "octavo-unfinished"
+"""Marks a folder in a bucket while a corpus is uploaded to it."""
+SPLITS = ("train", "validation", "test")
+CHECKED_AT_LOAD = 1 << 24
+"""A split with more ids than this is checked as it is read, so that a start does not wait for all of it."""
 
 
 @dataclass(frozen=True)
@@ -24,12 +34,23 @@ class Split:
     bytes: int
     """Size of the text in UTF-8."""
     documents: int
+    vocab_size: int | None = None
+    path: str = ""
+
+    def checked(self, ids: Integer[np.ndarray, "*shape"]) -> Integer[np.ndarray, "*shape"]:
+        """`ids`, which were read from the stream. JAX would take one that is too large for the last that exists."""
+        if self.vocab_size is not None and (largest := ids.max(initial=0)) >= self.vocab_size:
+            raise UserError(
+                f"{self.path} holds the id {largest}, outside the vocabulary of {self.vocab_size}. {_PREPARE_AGAIN}"
+            )
+        return ids
 
 
 @dataclass(frozen=True)
 class Source:
     splits: dict[str, Split]
     weight: float = 1.0
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,33 +59,132 @@ class Corpus:
     """By name, in the order of their domain ids. A corpus that is no mixture has one."""
     tokenizer: Tokenizer
     fingerprint: str
-    """A hash of the tokens and of what they mean."""
+    """A hash of the tokens, of what they mean and of the sources' names. The weights are no part of it."""
+
+    @property
+    def documents(self) -> int:
+        return sum(split.documents for source in self.sources.values() for split in source.splits.values())
+
+    @property
+    def tokens(self) -> int:
+        return sum(split.tokens for source in self.sources.values() for split in source.splits.values())
 
 
-def encode_split(texts: list[str], is_running_text: bool, tokenizer: Tokenizer) -> Split:
-    dtype = np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32
-    stream = np.fromiter((token for ids in tokenizer.encode(texts) for token in (*ids, tokenizer.end_id)), dtype)
-    return Split(stream, len(stream) - is_running_text, sum(len(text.encode()) for text in texts), len(texts))
+def combined_fingerprint(sources: dict[str, str]) -> str:
+    return sources[UNNAMED] if list(sources) == [UNNAMED] else hash_of(list(sources.items()))
 
 
-def write_corpus(folder: Path, splits: dict[str, Split], tokenizer: Tokenizer) -> None:
-    digest = hashlib.sha256(tokenizer.fingerprint.encode())
-    for name, split in splits.items():
-        np.save(folder / f"{name}.npy", split.stream)
-        digest.update(hashlib.sha256(split.stream.data).digest())
-    tokenizer.save(epath.Path(folder))
-    sizes = {name: {"tokens": s.tokens, "bytes": s.bytes, "documents": s.documents} for name, s in splits.items()}
-    manifest = {"format_version": FORMAT_VERSION, "fingerprint": digest.hexdigest(), "splits": sizes}
-    (folder / "corpus.json").write_text(json.dumps(manifest, indent=2))
+class SplitWriter:
+    """Appends ids to a .npy file. Whoever encodes the text keeps the counts."""
+
+    def __init__(self, file: IO[bytes], vocab_size: int) -> None:
+        self.file, self.dtype = file, np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+        self.digest = hashlib.sha256()
+        self.length = self.bytes = self.documents = 0
+        self.ends_in_running_text = False
+        self.write_header()
+
+    def write_header(self) -> None:
+        """NumPy pads a header so that it can be written again with any length."""
+        self.file.seek(0)
+        header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.length,)}
+        np.lib.format.write_array_header_1_0(self.file, header)
+        self.offset = self.file.tell()
+
+    def append(self, ids: Integer[np.ndarray, " ids"]) -> None:
+        data = ids.astype(self.dtype).data
+        self.file.write(data)
+        self.digest.update(data)
+        self.length += len(ids)
+
+    def finish(self) -> dict[str, int]:
+        self.write_header()
+        self.file.flush()
+        return {"tokens": self.length - self.ends_in_running_text, "bytes": self.bytes, "documents": self.documents}
+
+
+def split_path(folder: Path, source: str, split: str) -> Path:
+    return folder / f"{source}.{split}.npy"
+
+
+def describe_source(writers: dict[str, SplitWriter], tokenizer: Tokenizer) -> dict[str, Any]:
+    """A source's entry in the manifest."""
+    digests = [writer.digest.digest() for writer in writers.values()]
+    return {
+        "fingerprint": hashlib.sha256(b"".join([tokenizer.fingerprint.encode(), *digests])).hexdigest(),
+        "splits": {split: writer.finish() for split, writer in writers.items()},
+    }
+
+
+def write_manifest(folder: Path, sources: dict[str, Any], tokenizer: Tokenizer, recipe: str, split_rule: Any) -> None:
+    tokenizer.save(folder)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": combined_fingerprint({name: source["fingerprint"] for name, source in sources.items()}),
+        "tokenizer_fingerprint": tokenizer.fingerprint,
+        "recipe": recipe,
+        "split_rule": split_rule,
+        "sources": sources,
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def is_prepared(folder: str | Path) -> bool:
+    """Raw text may be named corpus.json too."""
+    path = os.path.join(folder, MANIFEST)
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return os.path.exists(os.path.join(folder, "tokenizer.json")) or bool(_MANIFEST_START.match(file.read(100)))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version = int(manifest["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, error) from error
+    require(
+        version <= FORMAT_VERSION,
+        f"{folder} is a corpus in format {version}, and this Octavo reads up to format {FORMAT_VERSION}. Upgrade it.",
+    )
+    return manifest
 
 
 def read_corpus(folder: Path) -> Corpus:
-    manifest = json.loads((folder / "corpus.json").read_bytes())
-    tokenizer = Tokenizer.load(epath.Path(folder))
-    splits = {
-        name: Split(np.load(folder / f"{name}.npy", mmap_mode="r"), **sizes)
-        for name, sizes in manifest["splits"].items()
-    }
-    for name, split in splits.items():
-        require(split.stream.max() < tokenizer.vocab_size, f"{folder}: {name} holds ids outside the vocabulary.")
-    return Corpus({"corpus": Source(splits)}, tokenizer, manifest["fingerprint"])
+    manifest, tokenizer = read_manifest(folder), Tokenizer.load(folder)
+    require(
+        tokenizer.fingerprint == manifest.get("tokenizer_fingerprint"),
+        f"{folder / 'tokenizer.json'} is not the tokenizer that this corpus was prepared with. Put the original back.",
+    )
+    sources = {}
+    try:
+        for name, source in manifest["sources"].items():
+            splits = {
+                split: _read_split(split_path(folder, name, split), sizes, tokenizer.vocab_size)
+                for split, sizes in source["splits"].items()
+            }
+            sources[name] = Source(splits, fingerprint=source["fingerprint"])
+        return Corpus(sources, tokenizer, manifest["fingerprint"])
+    except UserError:
+        raise
+    except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, error) from error
+
+
+def _read_split(path: Path, sizes: dict[str, int], vocab_size: int) -> Split:
+    stream = np.load(path, mmap_mode="r")
+    if stream.dtype.kind != "u" or stream.ndim != 1 or len(stream) - sizes["tokens"] not in (0, 1):
+        raise ValueError(f"{path.name} does not hold {sizes['tokens']:,} unsigned ids")
+    split = Split(stream, sizes["tokens"], sizes["bytes"], sizes["documents"], vocab_size, str(path))
+    if len(stream) <= CHECKED_AT_LOAD:
+        split.checked(stream)
+    return split
+
+
+_MANIFEST_START = re.compile(rb'\{\s*"format_version"')
+_PREPARE_AGAIN = "Delete the corpus's folder, and copy or prepare it again."
+
+
+def _damaged(folder: Path, error: Exception) -> UserError:
+    return UserError(f"The corpus in {folder} is damaged ({type(error).__name__}: {error}). {_PREPARE_AGAIN}")

@@ -1,0 +1,67 @@
+"""The tokenizer that `data.tokenizer` names: learned from the corpus, read from a file, or fetched from the hub."""
+
+import heapq
+import os
+import random
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lm_core.data.config import LEARNED_TOKENIZERS, DataConfig
+from lm_core.data.encode import pieces
+from lm_core.data.splits import Splitter
+from lm_core.data.tokenizer import SETTINGS_FILES, Tokenizer, byte_pair_tokenizer, character_tokenizer, word_tokenizer
+from lm_core.errors import UserError, require, suggest
+
+
+def fixed_tokenizer(name: str) -> Tokenizer | None:
+    """None for those that depend on the corpus."""
+    if name in LEARNED_TOKENIZERS:
+        return byte_pair_tokenizer([], 257) if name == "byte" else None
+    path = Path(os.path.expanduser(name))
+    if path.exists():
+        return Tokenizer.load(path) if path.is_dir() else Tokenizer.load(path.parent, path.name)
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix != ".json"
+    require(is_hub_id, f"There is no tokenizer at {name}. Check the path.")
+    return Tokenizer.load(_download(name))
+
+
+def _download(repository: str) -> str:
+    import huggingface_hub
+
+    try:
+        return str(huggingface_hub.snapshot_download(repository, allow_patterns=["tokenizer.json", *SETTINGS_FILES]))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"The tokenizer {repository!r} is no file, and the hub did not give it: {str(error).splitlines()[0]}\n"
+            f"{suggest(repository, LEARNED_TOKENIZERS)} For a private or gated model, run `hf auth login`."
+        ) from error
+
+
+def learn_tokenizer(splitter: Splitter, config: DataConfig) -> Tokenizer:
+    """Words and merges come from the training split alone. Characters come from all, so that all can be scored."""
+    sources = [splitter.passages(name) for name in splitter.sources]
+    if config.tokenizer == "char":
+        characters: set[str] = set()
+        for source in sources:
+            for _, passage in source:
+                characters.update(passage.text)
+        return character_tokenizer(characters)
+    training = [(piece.text for piece in pieces(source) if piece.split == "train") for source in sources]
+    if config.tokenizer == "word":
+        return word_tokenizer((text for texts in training for text in texts), config.min_count)
+    budget = config.bpe_bytes // len(sources)
+    return byte_pair_tokenizer([text for texts in training for text in _sample(texts, budget)], config.vocab_size)
+
+
+def _sample(texts: Iterable[str], budget: int) -> Iterator[str]:
+    """A seeded, even sample of at most about `budget` bytes: the texts that drew the lowest numbers."""
+    kept: list[tuple[float, int, str]] = []
+    size, draws = 0, random.Random(0)
+    for text in texts:
+        cost = len(text.encode()) + 16  # So that a list of very short items is bounded too.
+        heapq.heappush(kept, (-draws.random(), cost, text))
+        size += cost
+        while size > budget and len(kept) > 1:
+            size -= heapq.heappop(kept)[1]
+    return (text for _, _, text in kept)

@@ -1,0 +1,30 @@
+"""`octavo.prepare`"""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from lm_core.data.config import DataConfig
+from lm_core.data.meter import OnProgress
+from lm_core.data.prepare import prepare_corpus
+from lm_core.data.store import Corpus
+
+PathLike = str | os.PathLike[str]
+
+
+def prepare(
+    data: DataConfig | PathLike | Sequence[PathLike],
+    out: PathLike | None = None,
+    *,
+    on_progress: OnProgress | None = None,
+    **settings: Any,
+) -> Corpus:
+    """Tokenizes a corpus into the folder `out`, or else into the cache, where `train` finds it.
+
+    `settings` are those of `DataConfig`. A `format` holds for every file, whatever its extension.
+    """
+    config = data if isinstance(data, DataConfig) else DataConfig(path=data)  # type: ignore[arg-type]
+    if "format" in settings:
+        settings = {"force_format": True, **settings}
+    return prepare_corpus(dataclasses.replace(config, **settings), os.fspath(out) if out else None, on_progress)
