@@ -1,12 +1,13 @@
 """`octavo.evaluate`"""
 
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
 
-from lm_core.data.prepare import open_corpus, open_unsplit
-from lm_core.data.store import Split
-from lm_core.errors import require, suggest
+from lm_core.data.config import DataConfig, Format
+from lm_core.data.prepare import find_cached, open_corpus, open_unsplit
+from lm_core.data.store import Corpus
+from lm_core.errors import UserError, require, suggest
+from lm_core.model import NO_DOMAIN
 from lm_core.runs.folder import Run
 from lm_core.scoring import Score, score_split
 from octavo.model import Model, PathLike, load
@@ -17,39 +18,71 @@ def evaluate(
     split: str | Sequence[str] | None = None,
     *,
     data: PathLike | None = None,
+    format: Format | None = None,
+    field: str | None = None,
+    encoding: str | None = None,
     batch_size: int | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Score]:
     """Scores every token of the named splits once; by default of all that the run's corpus has.
 
-    With `data`, it scores that file, read in the run's format, under the key "data".
+    A mixture also has a key for each source, such as "validation/code". `data` is a file, a folder, a glob or a
+    prepared corpus, and is scored under the key "data". It is read as its extension says, or else as the run's text.
     """
+    require(
+        data is not None or not (format or field or encoding),
+        "--format, --field and --encoding say how to read --data. Pass that too, or leave them out.",
+    )
     model = model if isinstance(model, Model) else load(model)
-    run, parts = model.run, {}
-    if split or data is None:
-        parts = _run_splits(run, [split] if isinstance(split, str) else split)
+    corpus = _run_corpus(model.run) if split or data is None else None
+    text = None
     if data is not None:
-        parts["data"] = {0: open_unsplit(dataclasses.replace(run.config.data, path=os.fspath(data)), run.tokenizer)}
-    return {
-        name: Score.total(
-            score_split(model, part, domain=domain, batch_size=batch_size, on_progress=on_progress)
-            for domain, part in domains.items()
-        )
-        for name, domains in parts.items()
-    }
+        config = _reading(model.run, os.fspath(data), format).reading(data, field=field, encoding=encoding)
+        text = open_unsplit(config, model.tokenizer)
+
+    scores: dict[str, Score] = {}
+    if corpus:
+        for name in _split_names(corpus, split):
+            parts = {
+                f"{name}/{label}": score_split(
+                    model, source.splits[name], domain=domain, batch_size=batch_size, on_progress=on_progress
+                )
+                for domain, (label, source) in enumerate(corpus.sources.items())
+                if name in source.splits
+            }
+            scores |= {name: Score.total(parts.values())} | (parts if len(corpus.sources) > 1 else {})
+    if text:
+        scores["data"] = score_split(model, text, domain=NO_DOMAIN, batch_size=batch_size, on_progress=on_progress)
+    return scores
 
 
-def _run_splits(run: Run, names: Sequence[str] | None) -> dict[str, dict[int, Split]]:
-    """Each named split of the run's corpus, by domain."""
-    corpus = open_corpus(run.config.data)
+def _reading(run: Run | None, path: str, format: Format | None) -> DataConfig:
+    config = run.config.data if run else DataConfig(path=path)
+    is_other_kind = ".txt" in path.lower() and config.format not in ("text", "list")
+    return config.reading(path, format=format or ("text" if is_other_kind else None), force_format=bool(format))
+
+
+def _run_corpus(run: Run | None) -> Corpus:
+    """What the run was trained on: from the cache, or else from where it was."""
+    if run is None:
+        raise UserError("A Hugging Face model has no splits. Pass the text to score as --data=PATH.")
+    if corpus := find_cached(run.corpus_fingerprint):
+        return corpus
+    try:
+        corpus = open_corpus(run.config.data, run.tokenizer)
+    except UserError as error:
+        raise UserError(f"{error}\nThis run's splits need its corpus. To score other text, pass --data.") from error
     require(
         corpus.fingerprint == run.corpus_fingerprint,
-        f"{run.config.data.path} has changed since this run was trained. To score it as it is, pass it as --data.",
+        f"{', '.join(run.config.data.paths)} has changed since this run was trained. "
+        "To score it as it is, pass it as --data.",
     )
-    splits: dict[str, dict[int, Split]] = {}
-    for domain, source in enumerate(corpus.sources.values()):
-        for name, part in source.splits.items():
-            splits.setdefault(name, {})[domain] = part
-    for name in names or ():
-        require(name in splits, f"This run's corpus has no split {name!r}. {suggest(name, splits)}")
-    return {name: splits[name] for name in names or splits}
+    return corpus
+
+
+def _split_names(corpus: Corpus, split: str | Sequence[str] | None) -> Sequence[str]:
+    known = list(dict.fromkeys(name for source in corpus.sources.values() for name in source.splits))
+    names = [split] if isinstance(split, str) else split or known
+    for name in names:
+        require(name in known, f"This run's corpus has no split {name!r}. {suggest(name, known)}")
+    return names

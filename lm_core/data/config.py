@@ -55,9 +55,9 @@ class DataConfig(Settings):
     """Share of the corpus held out for validation."""
     test_fraction: float = 0.05
     """Share of the corpus held out for testing."""
-    split: Literal["hash", "makemore"] = "hash"
+    split: Literal["hash", "makemore", "bengio"] = "hash"
     """How documents are split. "hash" keeps equal ones together. "makemore" is that article's shuffle, which does
-    not. Long running text is always split by position."""
+    not. "bengio" splits brown.zip as that paper does. Long running text is always split by position."""
 
     def validate(self) -> None:
         self.require_positive("vocab_size", "bpe_bytes", "min_count", "seq_len")
@@ -73,7 +73,7 @@ class DataConfig(Settings):
         )
         require(
             self.split == "hash" or not (self.is_mixture or self.validation_path or self.test_path),
-            "data.split=makemore cannot keep a mixture or your own held-out files apart. Set data.split=hash.",
+            f"data.split={self.split} takes no mixture and no held-out files. Set data.split=hash.",
         )
         require(all(weight > 0 for weight in self.weights), f"data.weights must be positive, not {self.weights}.")
 

@@ -92,6 +92,8 @@ def _describe(path: str, config: DataConfig) -> File:
     size = os.path.getsize(path)
     require(os.path.isfile(path), f"{path} is a pipe or a device, and a corpus is read twice. Save it to a file.")
     stem, extension = os.path.splitext(path.lower())
+    if extension == ".zip":
+        return File(path, size, "text", "brown")
     compression = COMPRESSIONS.get(extension)
     if compression:
         extension = os.path.splitext(stem)[1]

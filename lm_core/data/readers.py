@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+from lm_core.data.brown import read_brown
 from lm_core.data.builtin import BUILTIN
 from lm_core.data.files import File, unreadable
 from lm_core.data.meter import Meter
@@ -183,7 +184,9 @@ def _open_bytes(file: File, meter: Meter) -> Iterator[IO[bytes]]:
 def _open_text(file: File, meter: Meter) -> Iterator[IO[str]]:
     """Line ends become \\n, and bytes that cannot be decoded become surrogates, so that their line can be named."""
     with _open_bytes(file, meter) as stream:
-        if file.compression:
+        if file.compression == "brown":
+            stream = io.BytesIO(read_brown(stream, file.path).encode())
+        elif file.compression:
             import pyarrow
 
             stream = pyarrow.CompressedInputStream(stream, file.compression)

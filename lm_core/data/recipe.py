@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from lm_core.data.cache import build_once, hash_of
+from lm_core.data.cache import build_once, hash_of, is_filled
 from lm_core.data.config import UNNAMED, DataConfig
 from lm_core.data.encode import encode
 from lm_core.data.files import File, content_hash, find_files, localise, stamps
@@ -35,23 +35,19 @@ class Recipe:
         self.files = [file for inputs in self.sources.values() for files in inputs.values() for file in files]
         self.tokenizer = tokenizer or fixed_tokenizer(config.tokenizer)
         self.stamps = stamps(self.files)
-        self.key = self._key()
-
-    def _key(self) -> str:
-        """Equal for recipes that give the same corpus, wherever their files lie."""
-        config, tokenizer = self.config, self.tokenizer
-        vocabulary: Any
-        if tokenizer:
-            vocabulary = tokenizer.backend.to_str(), tokenizer.fingerprint, tokenizer.split_special_tokens
-        else:
-            settings = {"char": None, "word": config.min_count, "bpe": (config.vocab_size, config.bpe_bytes)}
-            vocabulary = config.tokenizer, settings[config.tokenizer]
-        contents = [
-            (name, split, content_hash(files, self.meter))
+        self.contents = [
+            (name, split, content_hash(files, meter))
             for name, inputs in self.sources.items()
             for split, files in inputs.items()
         ]
-        return hash_of([FORMAT_VERSION, REVISION, contents, vocabulary, self._fractions])
+        self.key = self._key(self.tokenizer)
+
+    def _key(self, tokenizer: Tokenizer | None) -> str:
+        """Equal for recipes that give the same corpus, wherever their files lie."""
+        config = self.config
+        learning = {"word": config.min_count, "bpe": (config.vocab_size, config.bpe_bytes)}
+        vocabulary = _definition(tokenizer) if tokenizer else (config.tokenizer, learning.get(config.tokenizer))
+        return hash_of([FORMAT_VERSION, REVISION, self.contents, vocabulary, self._fractions])
 
     @property
     def _fractions(self) -> dict[str, Any]:
@@ -64,6 +60,14 @@ class Recipe:
         return self._fractions if is_by_text else None
 
     def cached(self) -> Path:
+        # A resumed run brings the tokenizer that was learned here before.
+        learned = cache_folder("corpora") / self._key(None)[:32]
+        if (
+            self.tokenizer
+            and is_filled(learned)
+            and _definition(Tokenizer.load(learned)) == _definition(self.tokenizer)
+        ):
+            return learned
         return build_once(cache_folder("corpora") / self.key[:32], self.write)
 
     def write(self, folder: Path) -> None:
@@ -110,6 +114,10 @@ class Recipe:
 def require_text(files: list[File], label: str) -> None:
     quiet = Meter(lambda stage, done, total: None)
     require(any(next(read(file, quiet), None) for file in files), f"{label} is empty. Give it some text.")
+
+
+def _definition(tokenizer: Tokenizer) -> tuple[Any, ...]:
+    return tokenizer.backend.to_str(), tokenizer.start_id, tokenizer.end_id, tokenizer.split_special_tokens
 
 
 def _inputs(source: DataConfig, meter: Meter) -> Inputs:

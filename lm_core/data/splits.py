@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from lm_core.data.brown import BENGIO_WORDS
 from lm_core.data.config import DataConfig
 from lm_core.data.files import File
 from lm_core.data.meter import Meter
@@ -52,11 +53,18 @@ class Splitter:
     def files(self) -> list[File]:
         return [file for inputs in self.sources.values() for files in inputs.values() for file in files]
 
+    @property
+    def is_bengio(self) -> bool:
+        return self.config.split == "bengio" and [file.compression for file in self.files()] == ["brown"]
+
     def passages(self, source: str) -> Iterator[tuple[str, Passage]]:
         """One pass over a source. Each passage comes with its split, and a document's come together."""
         inputs, dropped = self.sources[source], 0
         if self.config.split == "makemore" and all(file.format != "text" for file in inputs["train"]):
             yield from self._shuffled(source)
+            return
+        if self.is_bengio:
+            yield from self._by_words(*inputs["train"])
             return
         for given_as, files in inputs.items():
             for document in self._documents(files):
@@ -113,6 +121,10 @@ class Splitter:
         if large or records or set(SPLITS[:2]) <= set(map(self._by_hash, lengths)):
             return large
         return list(lengths)
+
+    def _by_words(self, file: File) -> Iterator[tuple[str, Passage]]:
+        words = "".join(passage.text for passage in read(file, self.meter)).split()
+        return ((split, Passage(" ".join(words[part]), file, 1)) for split, part in BENGIO_WORDS.items())
 
     def _shuffled(self, source: str) -> Iterator[tuple[str, Passage]]:
         """The split of "Makemore Part 2", which holds the whole list in memory."""

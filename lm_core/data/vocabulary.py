@@ -10,6 +10,7 @@ from pathlib import Path
 from lm_core.data.config import LEARNED_TOKENIZERS, DataConfig
 from lm_core.data.encode import pieces
 from lm_core.data.splits import Splitter
+from lm_core.data.store import SPLITS
 from lm_core.data.tokenizer import SETTINGS_FILES, Tokenizer, byte_pair_tokenizer, character_tokenizer, word_tokenizer
 from lm_core.errors import UserError, require, suggest
 
@@ -47,7 +48,8 @@ def learn_tokenizer(splitter: Splitter, config: DataConfig) -> Tokenizer:
             for _, passage in source:
                 characters.update(passage.text)
         return character_tokenizer(characters)
-    training = [(piece.text for piece in pieces(source) if piece.split == "train") for source in sources]
+    counted = SPLITS if splitter.is_bengio else ("train",)  # That paper counts words over the whole corpus.
+    training = [(piece.text for piece in pieces(source) if piece.split in counted) for source in sources]
     if config.tokenizer == "word":
         return word_tokenizer((text for texts in training for text in texts), config.min_count)
     budget = config.bpe_bytes // len(sources)
