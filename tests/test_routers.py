@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lm_core.model import Inputs, Mode
+from lm_core.model import NO_DOMAIN, Inputs, Mode
 from moe_lm.experts.layer import MixtureOfExperts
-from moe_lm.routers import RouterLayer, TopK
+from moe_lm.routers import AllExperts, ByDomain, DocumentPool, LossFree, RouterLayer, TopK, Tree
 from tests.helpers import assert_close, forward, init, random_batch, tiny
 
 
@@ -62,3 +62,53 @@ def test_the_router_stays_float32_under_bfloat16():
     x = jnp.zeros((1, 1, 16)).at[0, 0, :3].set(jnp.array([2, 1, 1.002]))
     apply = jax.jit(lambda: MixtureOfExperts(model).apply({"params": params}, x, random_batch(1, 1).inputs, Mode()))
     assert np.flatnonzero(apply()[2]["experts/load"]).tolist() == [0, 2]
+
+
+def call(router, x, matrices, *, experts, top_k, training=False, domain=NO_DOMAIN, **variables):
+    """Routes one document with the given matrices. Returns the routing and the router's new state."""
+    inputs = Inputs.of(jnp.zeros((1, len(x)), jnp.int32))._replace(domains=jnp.array([domain]))
+    variables["params"] = {name: {"weight": matrix} for name, matrix in matrices.items()}
+    layer = RouterLayer(router, experts, top_k, 0.02)
+    return layer.apply(variables, jnp.array([x]), inputs, Mode(training), mutable=["state"])
+
+
+def test_the_loss_free_bias_picks_experts_leaves_weights_alone_and_moves_against_the_load():
+    x, state = np.log([[4.0, 3, 2, 1]]), {"bias": jnp.array([0, 0, 0.15, 0])}
+    settings = {"experts": 4, "top_k": 2, "state": state}
+    routing, updated = call(LossFree(bias_rate=0.01), x, {"logits": jnp.eye(4)}, training=True, **settings)
+    assert routing.experts.tolist() == [[[0, 2]]]
+    assert_close(routing.weights, np.array([[[4 / 6, 2 / 6]]]))
+    assert_close(updated["state"]["bias"], np.array([-0.01, 0.01, 0.14, 0.01]))
+    assert_close(call(LossFree(), x, {"logits": jnp.eye(4)}, **settings)[1]["state"], state)
+
+
+def test_all_experts_train_and_the_top_two_infer():
+    x, matrices = np.log([[1.0, 6, 0.5, 2.5]]), {"logits": jnp.eye(4)}
+    training, inference = (call(AllExperts(), x, matrices, experts=4, top_k=2, training=t)[0] for t in (True, False))
+    assert (training.experts.tolist(), inference.experts.tolist()) == ([[[1, 3, 0, 2]]], [[[1, 3]]])
+    assert_close(training.weights, np.array([[[0.6, 0.25, 0.1, 0.05]]]))
+
+
+def test_the_tree_mixes_paths_in_training_and_descends_greedily_at_inference():
+    right = np.array([0.6, 0.1, 0.45])
+    x, matrices = [np.log(right / (1 - right))], {"nodes": jnp.eye(3)}
+    soft, hard = (call(Tree(), x, matrices, experts=4, top_k=2, training=t)[0] for t in (True, False))
+    assert soft.experts.tolist() == [[[0, 2, 3, 1]]]
+    assert_close(soft.weights, np.array([[[0.4 * 0.9, 0.6 * 0.55, 0.6 * 0.45, 0.4 * 0.1]]]))
+    assert soft.statistics["router/entropy"] == pytest.approx(
+        np.mean(-right * np.log(right) - (1 - right) * np.log(1 - right))
+    )
+    assert (hard.experts.tolist(), hard.weights.tolist()) == ([[[2]]], [[[1.0]]])
+
+
+def test_a_document_keeps_to_the_pool_that_its_prefix_favoured():
+    x = np.log([[5.0, 4, 0.5, 0.5], [5, 4, 0.5, 0.5], [1, 2, 6, 1], [1, 2, 6, 1]])
+    routing, _ = call(DocumentPool(pool_size=2), x, {"logits": jnp.eye(4)}, experts=4, top_k=1)
+    assert routing.experts.ravel().tolist() == [0, 0, 1, 2]
+
+
+def test_a_domain_has_its_own_experts_and_is_guessed_from_the_prefix_without_a_label():
+    x = [[3.0, 0, 1, 2], [0, 1, 3, 2], [0, 9, 3, 2]]
+    settings = {"matrices": {"logits": jnp.eye(4), "domain": jnp.eye(2, 4)}, "experts": 4, "top_k": 1}
+    chosen = {d: call(ByDomain(), x, domain=d, **settings)[0].experts.ravel().tolist() for d in (0, 1, NO_DOMAIN)}
+    assert chosen == {0: [0, 2, 2], 1: [3, 3, 1], NO_DOMAIN: [0, 2, 1]}
