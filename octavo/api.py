@@ -3,13 +3,18 @@
 from lm_core.config import Config
 from lm_core.data.config import DataConfig
 from lm_core.errors import Diverged, UserError
+from lm_core.hosts import join_hosts
 from lm_core.mesh import MeshConfig
+from lm_core.runs.lock import RunIsLive
+from lm_core.training.loop import Observer
 from lm_core.training.optimizer import OptimizerConfig
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
 from octavo.config_files import load_config
 from octavo.evaluation import evaluate
 from octavo.model import Model, load
+from octavo.preparation import prepare
+from octavo.sizing import dry_run
 from octavo.training import train
 
 __all__ = [
@@ -19,11 +24,16 @@ __all__ = [
     "MLPConfig",
     "MeshConfig",
     "Model",
+    "Observer",
     "OptimizerConfig",
+    "RunIsLive",
     "TransformerConfig",
     "UserError",
+    "dry_run",
     "evaluate",
+    "join_hosts",
     "load",
     "load_config",
+    "prepare",
     "train",
 ]

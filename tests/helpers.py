@@ -50,6 +50,7 @@ def mlp_config(path, overrides=None):
         batch_size=64,
         log_every=5,
         eval_every=10,
+        sample_every=None,
     )
     return override(config, overrides or {})
 
@@ -63,6 +64,7 @@ def moe_config(path, overrides=None):
         batch_size=8,
         log_every=5,
         eval_every=10,
+        sample_every=None,
     )
     return override(config, overrides or {})
 

@@ -14,7 +14,7 @@ NO_BALANCE = tiny(router=TopK(balance_coefficient=0))
 
 
 def config_of(model, **settings):
-    return Config(model=model, data=DataConfig(path=""), **settings)
+    return Config(model=model, data=DataConfig(path="unused"), **settings)
 
 
 def gradients_and_metrics(model, variables, batch, **settings):

@@ -16,6 +16,7 @@ COMMANDS = {
     "routing": "Report what each expert is used for.",
     "embeddings": "Plot the token embeddings, or list a token's neighbours.",
     "sweep": "Train a grid or a random search of settings.",
+    "lm_eval": "Run lm-evaluation-harness, with --model octavo.",
     "compare": "Tabulate and plot runs, with seeds pooled.",
 }
 

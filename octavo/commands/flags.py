@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 import tyro
 
 import octavo
+from lm_core.hosts import join_hosts
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ class ModelFlags:
     """Print one JSON value."""
 
     def load(self, **options: Any) -> octavo.Model:
+        join_hosts()
         return octavo.load(
             self.model, step=self.step, dtype=self.dtype, seq_len=self.seq_len, config=self.config, **options
         )

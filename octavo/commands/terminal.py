@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -36,7 +37,8 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
         table.add_column(Text(printable(name)), justify="right" if column else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console().print(table)
+    # In a file or a pipe there is no width to fold to.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
 @contextlib.contextmanager
