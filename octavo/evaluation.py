@@ -1,5 +1,6 @@
 """`octavo.evaluate`"""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,7 @@ from lm_core.errors import UserError, require, suggest
 from lm_core.model import NO_DOMAIN
 from lm_core.runs.folder import Run
 from lm_core.scoring import Score, score_split
+from octavo.baselines import fit_ngram, score_with_ngram
 from octavo.model import Model, PathLike, load
 
 
@@ -21,6 +23,8 @@ def evaluate(
     format: Format | None = None,
     field: str | None = None,
     encoding: str | None = None,
+    ngram: int | None = None,
+    ngram_weight: float = 1.0,
     batch_size: int | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Score]:
@@ -28,11 +32,14 @@ def evaluate(
 
     A mixture also has a key for each source, such as "validation/code". `data` is a file, a folder, a glob or a
     prepared corpus, and is scored under the key "data". It is read as its extension says, or else as the run's text.
+    `ngram` scores a Kneser-Ney model of that order instead, or with an `ngram_weight` below 1, a mixture of the two.
     """
     require(
         data is not None or not (format or field or encoding),
         "--format, --field and --encoding say how to read --data. Pass that too, or leave them out.",
     )
+    require(0 < ngram_weight <= 1, f"ngram_weight must be above 0 and at most 1, not {ngram_weight}.")
+    require(ngram is not None or ngram_weight == 1, "ngram_weight needs ngram: the n-gram's order.")
     model = model if isinstance(model, Model) else load(model)
     corpus = _run_corpus(model.run) if split or data is None else None
     text = None
@@ -40,19 +47,22 @@ def evaluate(
         config = _reading(model.run, os.fspath(data), format).reading(data, field=field, encoding=encoding)
         text = open_unsplit(config, model.tokenizer)
 
+    scorer: Callable[..., Score] = score_split
+    if ngram is not None:
+        scorer = functools.partial(score_with_ngram, fit_ngram(corpus or _run_corpus(model.run), ngram), ngram_weight)
+    score = functools.partial(scorer, model, batch_size=batch_size, on_progress=on_progress)
+
     scores: dict[str, Score] = {}
     if corpus:
         for name in _split_names(corpus, split):
             parts = {
-                f"{name}/{label}": score_split(
-                    model, source.splits[name], domain=domain, batch_size=batch_size, on_progress=on_progress
-                )
+                f"{name}/{label}": score(source.splits[name], domain=domain)
                 for domain, (label, source) in enumerate(corpus.sources.items())
                 if name in source.splits
             }
             scores |= {name: Score.total(parts.values())} | (parts if len(corpus.sources) > 1 else {})
     if text:
-        scores["data"] = score_split(model, text, domain=NO_DOMAIN, batch_size=batch_size, on_progress=on_progress)
+        scores["data"] = score(text, domain=NO_DOMAIN)
     return scores
 
 

@@ -1,10 +1,15 @@
 import collections
 import functools
 
+import jax
 import numpy as np
 import pytest
 
+import octavo
+from lm_core.data.prepare import open_corpus
+from lm_core.model import Inputs
 from mlp_lm.ngram import KneserNey
+from tests.helpers import logits
 
 
 def test_a_bigram_matches_a_worked_example():
@@ -69,3 +74,15 @@ def test_probabilities_add_up_to_one_after_any_history():
     for history in np.random.default_rng(0).integers(0, 7, (20, 3)):
         total = sum(np.exp(-model.losses(np.array([*history, word, 0]))[3]) for word in range(7))
         assert total == pytest.approx(1)
+
+
+def test_eval_scores_the_ngram_and_its_mixture_on_the_models_own_tokens(mlp_run, tmp_path):
+    (tmp_path / "a.txt").write_text("bo\n")
+    stream = np.array([*mlp_run.tokenizer.encode(["bo"])[0], 0])
+    train = open_corpus(mlp_run.run.config.data).sources["corpus"].splits["train"].stream
+    ngram = np.exp(-KneserNey(train, 3, mlp_run.tokenizer.vocab_size, 0).losses(stream))
+    inputs = Inputs.of(jax.numpy.array([[0, 0, 0, *stream[:2]]]))
+    model = jax.nn.softmax(logits(mlp_run.config, mlp_run.variables, inputs))[0, np.arange(3), stream]
+    for weight in (1, 0.3):
+        score = octavo.evaluate(mlp_run, data=tmp_path / "a.txt", ngram=3, ngram_weight=weight)["data"]
+        assert (score.tokens, score.loss) == (3, pytest.approx(-np.log(weight * ngram + (1 - weight) * model).mean()))
