@@ -9,6 +9,7 @@ Some of Google's clients take no other endpoint than Google's, so only a namespa
 """
 
 import fcntl
+import logging
 import os
 import pickle
 import shutil
@@ -17,6 +18,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+from http.server import HTTPServer
 from pathlib import Path
 
 BUCKET = "gs://octavo"
@@ -61,8 +63,20 @@ def in_namespace(function, *arguments):
 
 
 def _beside_emulator(function, *arguments):
+    from gcp_storage_emulator.handlers import objects
     from gcp_storage_emulator.server import create_server
 
+    def download(request, response, storage, plain=objects.download):
+        """The real service names the generation that it serves, and TensorStore needs that."""
+        plain(request, response, storage)
+        if response.status < 300:
+            stored = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = stored["generation"]
+
+    objects.download = download
+    HTTPServer.request_queue_size = 1024  # Orbax connects many times at once.
+    HTTPServer.handle_error = lambda *_: None  # It also hangs up on replies that it does not need.
+    logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)
     with create_server("127.0.0.1", PORT, in_memory=True, default_bucket=BUCKET.removeprefix("gs://")):
         return function(*arguments)
 

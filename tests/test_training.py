@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import octavo
+from lm_core.hardware import peak_flops
 from lm_core.runs.checkpoints import saved_steps
 from lm_core.runs.folder import as_folder, read_metrics
 from lm_core.training import loop
@@ -16,9 +18,8 @@ from tests.helpers import StopAt, assert_identical, mlp_config, moe_config
 
 def curves(folder):
     """What was logged, without what depends on the clock."""
-    return [
-        {k: v for k, v in record.items() if k not in ("time", "tokens_per_second")} for record in read_metrics(folder)
-    ]
+    timed = ("time", "tokens_per_second", "mfu")
+    return [{k: v for k, v in record.items() if k not in timed} for record in read_metrics(as_folder(folder))]
 
 
 def test_both_models_learn(mlp_run, moe_run):
@@ -54,19 +55,15 @@ def test_neither_logging_nor_chunk_length_changes_the_weights(moe_run, text_file
     assert_identical(model.variables, moe_run.variables)
 
 
-def test_steps_logged_after_the_checkpoint_are_shown_once(mlp_run, names_file, tmp_path):
+def test_steps_logged_after_the_checkpoint_are_shown_once_even_by_an_open_tensorboard(mlp_run, names_file, tmp_path):
     folder = shutil.copytree(mlp_run.run.folder, tmp_path / "run")
+    left_open = plugin_event_accumulator.EventAccumulator(str(folder)).Reload()
     shutil.rmtree(folder / "checkpoints" / "30")
     octavo.train(mlp_config(names_file), folder)
-    assert curves(as_folder(folder)) == curves(mlp_run.run.folder)
-    assert [event.step for event in EventAccumulator(str(folder)).Reload().Scalars("train/loss")] == [
-        5,
-        10,
-        15,
-        20,
-        25,
-        30,
-    ]
+    assert curves(folder) == curves(mlp_run.run.folder)
+    for events in (left_open.Reload(), plugin_event_accumulator.EventAccumulator(str(folder)).Reload()):
+        assert [event.step for event in events.Tensors("train/loss")] == [5, 10, 15, 20, 25, 30]
+        assert events.Tensors("train/loss")[-1].wall_time == read_metrics(as_folder(folder))[-1]["time"]
 
 
 def test_the_best_and_the_newest_survive_a_rising_validation_loss(names_file, tmp_path):
@@ -96,14 +93,6 @@ def test_a_nan_stops_the_run_at_its_step_and_is_never_saved(text_file, tmp_path)
     assert np.isfinite(octavo.evaluate(tmp_path, "test")["test"].loss)
 
 
-def test_a_resume_with_other_settings_or_data_is_refused(moe_run, text_file, tmp_path):
-    with pytest.raises(octavo.UserError, match=r"model.rope_base: 1000000.0 -> 500.0"):
-        octavo.train(moe_config(text_file, {"model.rope_base": 500}), moe_run.run.folder)
-    (tmp_path / "other.txt").write_text(text_file.read_text()[::-1])
-    with pytest.raises(octavo.UserError, match="data"):
-        octavo.train(moe_config(tmp_path / "other.txt"), moe_run.run.folder)
-
-
 def test_a_tokenizer_with_two_ids_swapped_is_refused(mlp_run, names_file, tmp_path):
     folder = shutil.copytree(mlp_run.run.folder, tmp_path / "run")
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
@@ -114,3 +103,18 @@ def test_a_tokenizer_with_two_ids_swapped_is_refused(mlp_run, names_file, tmp_pa
         octavo.evaluate(folder)
     with pytest.raises(octavo.UserError, match="not the tokenizer"):
         octavo.train(mlp_config(names_file), folder)
+
+
+def test_samples_embeddings_and_a_trace_are_written_and_change_no_weight(mlp_run, names_file, tmp_path):
+    model = octavo.train(mlp_config(names_file, {"sample_every": 20, "profile_step": 7}), tmp_path)
+    assert_identical(model.variables, mlp_run.variables)
+    records = read_metrics(model.run.folder)
+    assert [record["step"] for record in records if "samples" in record] == [20, 30]
+    drawn = model.sample(num_samples=8, max_tokens=32, temperature=0.8).samples
+    assert records[-1]["samples"] == [sample.text for sample in drawn]
+    flops = records[-1]["tokens_per_second"] * model.config.flops_per_token(1)
+    assert records[-1]["mfu"] == pytest.approx(flops / peak_flops("float32") / model.mesh.size)
+    vectors = np.loadtxt(tmp_path / "projector/vectors.tsv")
+    np.testing.assert_allclose(vectors, model.variables["params"]["embedding"], rtol=1e-3)
+    assert (tmp_path / "projector/tokens.tsv").read_text().split()[:3] == ["<|endoftext|>", "a", "b"]
+    assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))

@@ -160,7 +160,7 @@ def read_progress(run: epath.Path, step: int) -> Progress:
 
 
 def restore_variables(run: epath.Path, step: int, like: Variables) -> Variables:
-    """Reads straight into the shardings and dtypes of `like`, and writes nothing."""
+    """Reads straight into the shardings and dtypes of `like`, which may be a part of the whole, and writes nothing."""
     return _restore(_path(run, step) / "variables", like)
 
 
@@ -176,8 +176,9 @@ def _items(state: TrainState) -> dict[str, PyTree]:
 def _restore(path: epath.Path, like: PyTree) -> PyTree:
     import orbax.checkpoint as ocp
 
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(path, like)
+    placement = ocp.checkpoint_utils.construct_restore_args(like)
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        return checkpointer.restore(path, ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True))
 
 
 def _path(run: epath.Path, step: int) -> epath.Path:

@@ -89,7 +89,7 @@ def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
 
 def write_run(folder: epath.Path, config: Config, corpus: Corpus, *, resumed_at: int, parent_step: int | None) -> None:
     """Records a run that starts, or resumes after step `resumed_at`."""
-    made_by = {"config": config.to_json(), "libraries": _library_versions(), **_git_state()}
+    made_by = {"config": config.to_json(), "libraries": _library_versions(), **git_state()}
     record = {
         "format_version": FORMAT_VERSION,
         **made_by,
@@ -130,7 +130,7 @@ def _library_versions() -> dict[str, str]:
     return versions
 
 
-def _git_state() -> dict[str, Any]:
+def git_state() -> dict[str, Any]:
     """Of Octavo's own checkout. The working folder, or a repository around site-packages, is somebody else's."""
     described = ""
     if (CODE / ".git").exists():

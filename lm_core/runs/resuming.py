@@ -2,12 +2,14 @@
 
 import dataclasses
 import logging
+import os
 from collections.abc import Iterable
 
 from flax.traverse_util import flatten_dict
 
 from lm_core.config import Config
-from lm_core.data.config import PATH_SETTINGS
+from lm_core.data.config import LEARNED_TOKENIZERS, PATH_SETTINGS
+from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import UserError
 from lm_core.runs.folder import Run, count_tokens, read_record
@@ -39,6 +41,7 @@ def continue_config(run: Run, config: Config, step: int) -> Config:
     config = _fill_in(config, run)
     changes = differences(stored, config)
     allowed = HARMLESS | ({"steps"} if config.steps > stored.steps else set())
+    allowed |= {"data.tokenizer"} if _has_tokenizer_file(config) else set()
     if changes.keys() - allowed:
         raise _refusal(run, "settings", (line for name, line in changes.items() if name not in allowed))
     if changes:
@@ -46,10 +49,15 @@ def continue_config(run: Run, config: Config, step: int) -> Config:
     return _hold_rate(stored, config, step) if "steps" in changes else config
 
 
-def require_same_data(run: Run, config: Config, corpus: Corpus) -> None:
-    if corpus.fingerprint == run.corpus_fingerprint:
-        return
+def reopen_corpus(run: Run, config: Config) -> Corpus:
+    """The corpus that `run` was trained on. Its own tokenizer reads it, so that a parent or the hub may be gone."""
     paths = [line for name, line in differences(run.config, config).items() if name.startswith("data.")]
+    try:
+        corpus = open_corpus(config.data, None if _has_tokenizer_file(config) else run.tokenizer)
+    except UserError as error:
+        raise _refusal(run, "data", [*paths, f"  {error}"]) from error
+    if corpus.fingerprint == run.corpus_fingerprint:
+        return corpus
     before, after = read_record(run.folder)["corpus_tokens"], count_tokens(corpus)
     lines = [*paths, f"  tokens: {before} -> {after}"] if before != after else [*paths, "  as many tokens, but others"]
     if corpus.tokenizer.fingerprint != run.tokenizer.fingerprint:
@@ -70,6 +78,12 @@ def decayed_rate(config: Config, step: int) -> float | None:
     return rate if has_decayed else None
 
 
+def _has_tokenizer_file(config: Config) -> bool:
+    """Like the data, such a file may move, and is compared by its content."""
+    name = config.data.tokenizer
+    return not config.init_from and name not in LEARNED_TOKENIZERS and os.path.exists(name)
+
+
 def _fill_in(config: Config, run: Run) -> Config:
     """What is left unset stays as the run has it, whatever this machine would choose."""
     stored, model, optimizer = run.config, config.model, config.optimizer
@@ -80,6 +94,8 @@ def _fill_in(config: Config, run: Run) -> Config:
     if not config.init_from:
         origin = {name: getattr(stored, name) for name in ("init_from", "init_step", "init_state")}
         config = dataclasses.replace(config, **origin)
+    if os.path.abspath(os.path.expanduser(config.data.tokenizer)) == stored.data.tokenizer:  # Even if it is gone.
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, tokenizer=stored.data.tokenizer))
     model = model.resolve(run.tokenizer.vocab_size, config.data.seq_len)
     return dataclasses.replace(config, model=model, optimizer=optimizer)
 

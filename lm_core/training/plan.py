@@ -16,7 +16,7 @@ from lm_core.data.store import Corpus
 from lm_core.errors import require
 from lm_core.runs.checkpoints import Progress, find_step, read_progress, restore_state, saved_steps
 from lm_core.runs.folder import read_run, require_run_or_empty
-from lm_core.runs.resuming import continue_config, require_same_data
+from lm_core.runs.resuming import continue_config, reopen_corpus
 from lm_core.training.parent import Branch, Load, Weights, open_parent
 from lm_core.training.step import TrainState, abstract_state, initial_state
 
@@ -62,11 +62,10 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
 
     parent = None if run else open_parent(config, load)
     with hosts.together():
-        origin = parent or (run if config.init_from else None)
-        corpus = open_corpus(config.data, origin.tokenizer if origin else None)
         if run:
-            require_same_data(run, config, corpus)
+            corpus = reopen_corpus(run, config)
         else:
+            corpus = open_corpus(config.data, parent.tokenizer if parent else None)
             vocab_size = config.model.vocab_size or (parent.model.vocab_size if parent else None)
             model = dataclasses.replace(config.model, vocab_size=vocab_size)
             config = dataclasses.replace(config, model=model.resolve(corpus.tokenizer.vocab_size, config.data.seq_len))

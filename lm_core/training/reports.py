@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from lm_core import hosts
+from lm_core.hardware import peak_flops
 from lm_core.mesh import abstract_variables, fetch
 from lm_core.model import Variables
 from lm_core.runs.checkpoints import Progress, restore_variables, saved_steps
@@ -36,6 +37,8 @@ class Reports:
         self._plan, self._config = plan, plan.config
         self._schedule = jax.jit(make_schedule(plan.config.optimizer, plan.config.steps))
         self._warnings: set[str] = set()
+        # Where this is measured, it must be while nothing else runs.
+        self._peak_flops = peak_flops(plan.config.model.compute_dtype) * plan.mesh.size
 
     def model(self, variables: Variables) -> Trained:
         plan = self._plan
@@ -64,7 +67,9 @@ class Reports:
         metrics = {name: mean.tolist() for name, mean in means.items()}
         metrics |= {"train/learning_rate": float(self._schedule(step - 1)), "tokens": step * config.tokens_per_step}
         if steps_per_second:
-            metrics["tokens_per_second"] = steps_per_second * config.tokens_per_step
+            speed = steps_per_second * config.tokens_per_step
+            flops = speed * config.model.flops_per_token(config.data.seq_len)
+            metrics |= {"tokens_per_second": speed, "mfu": flops / self._peak_flops}
         return metrics
 
     def validation(self, variables: Variables, after_each_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
