@@ -47,7 +47,7 @@ def find_cluster() -> dict[str, Any] | None:
         gpus = variable("CUDA_VISIBLE_DEVICES", "").count(",") + ("CUDA_VISIBLE_DEVICES" in os.environ)
         takes_all = gpus == 1 or (gpus and tasks == variable("SLURM_STEP_NUM_NODES"))
         return {"cluster_detection_method": "slurm", "local_device_ids": list(range(gpus)) if takes_all else None}
-    if "tpu" in (jax.config.jax_platforms or ""):  # JAX sets this when it finds the chips.
+    if _has_tpu():
         if workers := variable("TPU_PROCESS_ADDRESSES") or variable("TPU_WORKER_HOSTNAMES"):
             is_pod = "," in workers or variable("MEGASCALE_NUM_SLICES", "1") != "1"
             return {"cluster_detection_method": "gketpu"} if is_pod else None
@@ -58,6 +58,11 @@ def find_cluster() -> dict[str, Any] | None:
         "JAX_COORDINATOR_ADDRESS is set. Set JAX_NUM_PROCESSES and JAX_PROCESS_ID too, or unset it.",
     )
     return None
+
+
+def _has_tpu() -> bool:
+    """Importing JAX sets this when it finds the chips."""
+    return "tpu" in (jax.config.jax_platforms or "")
 
 
 def is_first() -> bool:

@@ -201,7 +201,11 @@ def test_a_finished_run_is_left_as_it_is(mlp_run, finished, names_file):
 def test_a_folder_that_is_no_run_is_never_written_to(names_file, tmp_path, name, text):
     (tmp_path / name).write_text(text)
     before = snapshot(tmp_path)
-    for workdir, message in ((tmp_path, "not a run"), (tmp_path / name, "is a file"), (tmp_path / name / "a", "Cannot")):
+    for workdir, message in (
+        (tmp_path, "not a run"),
+        (tmp_path / name, "is a file"),
+        (tmp_path / name / "a", "Cannot"),
+    ):
         with pytest.raises(octavo.UserError, match=message):
             octavo.train(mlp_config(names_file), workdir)
     assert snapshot(tmp_path) == before

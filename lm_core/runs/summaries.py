@@ -39,9 +39,11 @@ class Summaries:
             self._local = epath.Path(opened.enter_context(tempfile.TemporaryDirectory())) if is_bucket(run) else run
             kept = [record for record in read_metrics(run) if record["step"] <= step]
             write_whole(self._local / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
-            for path in entries(run):
-                if path.name.startswith(EVENTS):
-                    path.unlink()
+            stale = [path for path in entries(run) if path.name.startswith(EVENTS)]
+            for path in stale[:-1]:
+                path.unlink()
+            for path in stale[-1:]:  # An open TensorBoard never gets past a file that is deleted while it follows it.
+                write_whole(path, b"")
             self._lines, self._event_file = (opened.enter_context(open(self._local / n, "ab")) for n in self._names)
             self._write_event(file_version="brain.Event:2")
             # Tells a TensorBoard that is already open to forget what it has read.
