@@ -83,15 +83,20 @@ def score_windows(
 
     `read` gives windows by number. The last batch asks for numbers past `count`, whose results are dropped.
     """
-    require(batch_size is None or batch_size > 0, f"batch_size must be positive, not {batch_size}.")
-    devices = model.mesh.size
-    default = devices * max(1, TOKENS_PER_DEVICE.get(jax.default_backend(), 16_384) // model.seq_len)
-    rows = -(-min(count, batch_size or default) // devices) * devices
+    rows = rows_per_batch(model, model.seq_len, count, batch_size)
     for first in range(0, count, rows):
         with jax.set_mesh(model.mesh):
             windows = load_rows(lambda mine, first=first: read(first + mine), rows, model.mesh)  # type: ignore[misc]
             losses, is_target = fetch(_losses(model.config, model.layout, model.variables, windows))
         yield losses[: count - first], is_target[: count - first]
+
+
+def rows_per_batch(model: Trained, length: int, count: int, batch_size: int | None) -> int:
+    """How many of `count` rows of `length` tokens to score at once: a multiple of the devices."""
+    require(batch_size is None or batch_size > 0, f"batch_size must be positive, not {batch_size}.")
+    devices = model.mesh.size
+    default = devices * max(1, TOKENS_PER_DEVICE.get(jax.default_backend(), 16_384) // length)
+    return -(-min(count, batch_size or default) // devices) * devices
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -3,36 +3,73 @@
 from dataclasses import dataclass
 
 import octavo
+from lm_core.scoring import Score
+from lm_core.tasks.accuracy import TaskScore
+from lm_core.tasks.files import read_tasks
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
+from octavo.commands.repeated import Repeated, joined
+from octavo.tasks import evaluate_tasks
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(ModelFlags):
-    """Score every token of a split or a file once. The loss is in nats a token."""
+    """Score every token of a split or a file once, or answer a task by likelihood. The loss is in nats a token."""
 
     split: tuple[str, ...] = ()
-    """Any of train, validation and test; by default all that the corpus has."""
+    """Any of train, validation and test. Without --data or --task, by default all that the corpus has."""
     data: str | None = None
     """A file to score, read in the run's format."""
+    task: Repeated = ()
+    """JSON Lines files of multiple choice or minimal pairs. A folder of them is one task."""
+    skip_unknown: bool = False
+    """Leave out, and count, task items with characters that the vocabulary lacks."""
     batch_size: int | None = None
     """Windows scored at once. It does not change the result."""
 
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "eval", arguments)
-    model = flags.load()
+    tasks = read_tasks(joined(flags.task))  # Before the model, which may take long to load.
+    model, losses = flags.load(), {}
     with terminal.progress_bar("Scoring") as on_progress:
-        scores = octavo.evaluate(
-            model, flags.split, data=flags.data, batch_size=flags.batch_size, on_progress=on_progress
+        accuracies = evaluate_tasks(
+            model, tasks, skip_unknown=flags.skip_unknown, batch_size=flags.batch_size, on_progress=on_progress
         )
+        if flags.split or flags.data or not tasks:
+            losses = octavo.evaluate(
+                model, flags.split, data=flags.data, batch_size=flags.batch_size, on_progress=on_progress
+            )
     if flags.json:
-        terminal.print_json({name: score.to_json() for name, score in scores.items()})
+        terminal.print_json({name: score.to_json() for name, score in (losses | accuracies).items()})
         return
+    if losses:
+        _print_losses(losses)
+    if accuracies:
+        _print_accuracies(accuracies)
+
+
+def _print_losses(scores: dict[str, Score]) -> None:
     terminal.print_table(
         ("split", "loss", "perplexity", "bits per byte", "tokens"),
         (
             (name, f"{score.loss:.4f}", f"{score.perplexity:.2f}", f"{score.bits_per_byte:.4f}", f"{score.tokens:,}")
+            for name, score in scores.items()
+        ),
+    )
+
+
+def _print_accuracies(scores: dict[str, TaskScore]) -> None:
+    terminal.print_table(
+        ("task", "accuracy", "normalised", "chance", "items"),
+        (
+            (
+                name,
+                f"{score.accuracy:.3f} ± {score.standard_error:.3f}",
+                f"{score.normalised_accuracy:.3f} ± {score.normalised_standard_error:.3f}",
+                f"{score.chance:.3f}",
+                f"{score.items:,}" + (f" (+{score.skipped:,} skipped)" if score.skipped else ""),
+            )
             for name, score in scores.items()
         ),
     )

@@ -1,0 +1,80 @@
+"""Any Octavo model as a model of lm-evaluation-harness. It needs the `lm-eval` extra.
+
+Importing this module registers the model "octavo" with the harness.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from lm_core.errors import require
+from lm_core.likelihood import Request, encode_request, likelihoods
+from octavo.model import Model, PathLike, load
+
+PROMPTS_A_BATCH = 16
+
+
+@register_model("octavo")
+class OctavoLM(LM):
+    def __init__(
+        self,
+        model: Model | PathLike,
+        batch_size: int | str | None = None,
+        max_batch_size: int | None = None,
+        device: str | None = None,
+        **load_options: Any,
+    ) -> None:
+        """Takes the options of `octavo.load`. JAX chooses the device, and Octavo the batch: the harness's default,
+        one text at a time, would waste both."""
+        super().__init__()
+        self.model = model if isinstance(model, Model) else load(model, **load_options)
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        encoded = [encode_request(self.model.tokenizer, *request.args) for request in requests]
+        scores, is_greedy = likelihoods(self.model, encoded, check_greedy=True)
+        return list(zip(scores.tolist(), np.asarray(is_greedy).tolist(), strict=True))
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        tokenizer, owners, windows = self.model.tokenizer, [], []
+        for index, tokens in enumerate(tokenizer.encode([request.args[0] for request in requests])):
+            # A model that looks back a fixed distance needs no windows, and would lose context at their edges.
+            length = len(tokens) + 1 if self.model.config.lookback else self.model.seq_len
+            for window in get_rolling_token_windows(tokens, tokenizer.start_id, length, context_len=1):
+                owners.append(index)
+                windows.append(Request(*make_disjoint_window(window)))
+        scores = likelihoods(self.model, windows).log_probabilities
+        return np.bincount(np.array(owners, int), scores, len(requests)).tolist()
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        texts: list[str] = []
+        for options, alike in itertools.groupby(requests, lambda request: request.args[1]):
+            prompts = [request.args[0] for request in alike]
+            for first in range(0, len(prompts), PROMPTS_A_BATCH):
+                texts += self._generate(prompts[first : first + PROMPTS_A_BATCH], seed=len(texts), **options)
+        return texts
+
+    def _generate(
+        self,
+        prompts: list[str],
+        seed: int,
+        until: str | list[str] | None = None,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        max_gen_toks: int = 256,
+        max_new_tokens: int | None = None,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        **others: Any,
+    ) -> list[str]:
+        require(not others, f"Octavo cannot generate with {', '.join(others)}. Remove that from the task's settings.")
+        if do_sample is False or temperature is None:
+            temperature = 1.0 if do_sample else 0.0
+        sampling = {"temperature": temperature, "top_k": top_k or None, "top_p": top_p, "seed": seed}
+        samples = self.model.sample(prompts, 1, max_tokens=max_new_tokens or max_gen_toks, **sampling).samples
+        stops = [until] if isinstance(until, str) else until or []
+        return [min([s.text, *(s.text.partition(stop)[0] for stop in stops if stop)], key=len) for s in samples]
