@@ -1,14 +1,16 @@
 """Many steps a dispatch, so that Python never keeps a small model waiting."""
 
+import copy
 import functools
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from lm_core.config import Config
 from lm_core.data.batches import Layout, Windows, training_windows
@@ -19,6 +21,26 @@ from lm_core.training.step import TrainState, abstract_state, train_step
 
 BLOCK_TOKENS = 2**17
 """About how many tokens of each device are read ahead at once."""
+
+
+class Dials(NamedTuple):
+    """Settings that reach the compiled program as data, so that runs which differ only in them share it."""
+
+    seed: ArrayLike
+    learning_rate: ArrayLike
+    weight_decay: ArrayLike
+
+    @classmethod
+    def of(cls, config: Config) -> "Dials":
+        optimizer = config.optimizer
+        return cls(np.uint32(config.seed), np.float32(optimizer.learning_rate), np.float32(optimizer.weight_decay))
+
+    def set_in(self, config: Config) -> Config:
+        """A copy of `config` with these values. It skips the config's checks, which traced values cannot pass."""
+        config, optimizer = copy.copy(config), copy.copy(config.optimizer)
+        vars(optimizer).update(learning_rate=self.learning_rate, weight_decay=self.weight_decay)
+        vars(config).update(seed=self.seed, optimizer=optimizer)
+        return config
 
 
 def train_chunk(
@@ -53,6 +75,23 @@ def compiler_options() -> dict[str, str | bool]:
     return options if jax.default_backend() == "cpu" else {}
 
 
+@functools.lru_cache(maxsize=8)
+def _compile(
+    config: Config, layout: Layout, mesh: Mesh, block: Windows
+) -> tuple[jax.stages.Compiled, dict[str, np.ndarray]]:
+    """`train_chunk` for blocks of this shape, and a zero for each of its metrics."""
+    state = abstract_state(config, mesh)
+    batch = jax.eval_shape(lambda block: layout.batch(jax.tree.map(lambda x: x[0], block)), block)
+    metrics = jax.eval_shape(functools.partial(train_step, config), state, batch)[1]
+    zero_sums = {name: np.zeros(value.shape, np.float32) for name, value in metrics.items()}
+
+    def chunk(dials: Dials, *arguments: Any) -> tuple[TrainState, Statistics]:
+        return train_chunk(dials.set_in(config), layout, *arguments)
+
+    jitted = jax.jit(chunk, out_shardings=(shardings(state), NamedSharding(mesh, P())), donate_argnums=1)
+    return jitted.lower(Dials.of(config), state, zero_sums, block, np.int32(0)).compile(compiler_options()), zero_sums
+
+
 class Chunks:
     """Runs chunks of steps, while a thread reads the block of batches that comes next."""
 
@@ -61,17 +100,9 @@ class Chunks:
         self._block_steps = max(1, BLOCK_TOKENS * mesh.size // config.tokens_per_step)
         self._reader = ThreadPoolExecutor(1)
         self._blocks: dict[int, Future[Windows]] = {}
-
-        state, block = abstract_state(config, mesh), self._read(0)
-        batch = jax.eval_shape(lambda block: layout.batch(jax.tree.map(lambda x: x[0], block)), block)
-        metrics = jax.eval_shape(functools.partial(train_step, config), state, batch)[1]
-        self.zero_sums = {name: np.zeros(value.shape, np.float32) for name, value in metrics.items()}
-        chunk = jax.jit(
-            functools.partial(train_chunk, config, layout),
-            out_shardings=(shardings(state), NamedSharding(mesh, P())),
-            donate_argnums=0,
-        )
-        self._compiled = chunk.lower(state, self.zero_sums, block, np.int32(0)).compile(compiler_options())
+        self._dials = Dials.of(config)
+        block = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self._read(0))
+        self._compiled, self.zero_sums = _compile(Dials(0, 0.0, 0.0).set_in(config), layout, mesh, block)
 
     def run(
         self, state: TrainState, sums: dict[str, np.ndarray], step: int, last_step: int
@@ -80,7 +111,7 @@ class Chunks:
         index = step // self._block_steps
         self._blocks = {i: self._blocks.get(i) or self._reader.submit(self._read, i) for i in (index, index + 1)}
         last_step = min(last_step, (index + 1) * self._block_steps)
-        state, sums = self._compiled(state, sums, self._blocks[index].result(), np.int32(last_step))
+        state, sums = self._compiled(self._dials, state, sums, self._blocks[index].result(), np.int32(last_step))
         return state, jax.device_get(sums)
 
     def _read(self, index: int) -> Windows:
