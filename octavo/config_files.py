@@ -13,6 +13,7 @@ from lm_core.errors import UserError, require, suggest
 from lm_core.settings import Settings
 
 S = TypeVar("S", bound=Settings)
+T = TypeVar("T")
 
 _PACKAGE = Path(__file__).parent
 # A wheel has the configs inside the package; a checkout has them beside it.
@@ -25,25 +26,30 @@ def bundled_configs() -> dict[str, Path]:
 
 def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
     """The config in a file, or a bundled one, with `overrides` such as `{"model.top_k": 1}`."""
+    return override(read_from_file(name, "get_config", Config), overrides or {})
+
+
+def read_from_file(name: str | os.PathLike[str], function: str, kind: type[T]) -> T:
+    """Runs a config file, or a bundled one, and returns what its `function` does."""
     path, bundled = Path(name), bundled_configs()
     if not path.is_file():
         require(str(name) in bundled, f"No config file or bundled config {str(name)!r}. {suggest(path.stem, bundled)}")
         path = bundled[str(name)]
     spec = importlib.util.spec_from_file_location(f"octavo_config_{path.stem}", path)
     if spec is None or spec.loader is None:
-        raise UserError(f"{path} is not a config: that is a .py file with a get_config().")
+        raise UserError(f"{path} is not a config: that is a .py file with a {function}().")
     # Registered, so that the help of a dataclass defined there can find its docstrings.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
-        config = module.get_config() if hasattr(module, "get_config") else None
+        value = getattr(module, function)() if hasattr(module, function) else None
     except dataclasses.FrozenInstanceError as error:
         raise UserError(f"{path}: {error}. Configs are frozen: use dataclasses.replace.") from error
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
-    if not isinstance(config, Config):
-        raise UserError(f"{path} needs a get_config() that returns an octavo.Config.")
-    return override(config, overrides or {})
+    if not isinstance(value, kind):
+        raise UserError(f"{path} needs a {function}() that returns an octavo.{kind.__name__}.")
+    return value
 
 
 def override(settings: S, overrides: Mapping[str, Any]) -> S:
