@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import octavo
+from lm_core.data.config import Format
 from lm_core.scoring import Score
 from lm_core.tasks.accuracy import TaskScore
 from lm_core.tasks.files import read_tasks
@@ -19,7 +20,13 @@ class Flags(ModelFlags):
     split: tuple[str, ...] = ()
     """Any of train, validation and test. Without --data or --task, by default all that the corpus has."""
     data: str | None = None
-    """A file to score, read in the run's format."""
+    """A file, folder, glob or prepared corpus to score."""
+    format: Format | None = None
+    """How --data is read; by default by its extension, or else as the run's corpus was."""
+    field: str | None = None
+    """The field or column of --data that holds the text."""
+    encoding: str | None = None
+    """The character encoding of --data."""
     task: Repeated = ()
     """JSON Lines files of multiple choice or minimal pairs. A folder of them is one task."""
     skip_unknown: bool = False
@@ -38,7 +45,14 @@ def main(arguments: list[str]) -> None:
         )
         if flags.split or flags.data or not tasks:
             losses = octavo.evaluate(
-                model, flags.split, data=flags.data, batch_size=flags.batch_size, on_progress=on_progress
+                model,
+                flags.split,
+                data=flags.data,
+                format=flags.format,
+                field=flags.field,
+                encoding=flags.encoding,
+                batch_size=flags.batch_size,
+                on_progress=on_progress,
             )
     if flags.json:
         terminal.print_json({name: score.to_json() for name, score in (losses | accuracies).items()})

@@ -1,0 +1,147 @@
+"""`octavo sweep`. It never joins other hosts: each worker trains its trials on its own devices."""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import octavo
+from lm_core.errors import UserError, require
+from lm_core.runs.folder import is_run
+from octavo.commands import terminal
+from octavo.commands.compare import show
+from octavo.commands.flags import parse, pop_config
+from octavo.commands.progress import TrainingDisplay
+from octavo.commands.repeated import Repeated, joined
+from octavo.comparison.rows import compare
+from octavo.sweeps.running import TrialStatus, default_sweep_workdir, load_sweep, sweep
+from octavo.sweeps.space import Range, Space, Sweep, field_type
+
+WORDS = {"none": None, "true": True, "false": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """Train many variants of --config=FILE, or those of --sweep=FILE, a folder each. The same command resumes."""
+
+    config: octavo.Config
+    workdir: str
+    """The folder that holds the trials, or a gs:// address."""
+    grid: Repeated = ()
+    """KEY=V1,V2 for each setting. Every combination is trained."""
+    search: Repeated = ()
+    """KEY=LOW:HIGH, KEY=LOW:HIGH:log or KEY=V1,V2. They are drawn together, and each draw gets the whole grid."""
+    draws: int = 10
+    """How many times the search draws."""
+    sampler: Literal["random", "optuna"] = "random"
+    """Optuna learns from earlier draws, and prunes those that fall behind."""
+    search_seed: int = 0
+    """Decides the draws."""
+    test: bool = False
+    """Score each finished trial on the test split."""
+    task: Repeated = ()
+    """Task files to score each finished trial on."""
+    skip_unknown: bool = False
+    """Leave out task items with characters that the vocabulary lacks."""
+    worker: str = "0/1"
+    """I/N, from 0: this machine's share, of N that see the same workdir."""
+    dry_run: bool = False
+    """Check the trials and list them, and train nothing."""
+    json: bool = False
+    """Print one JSON value: each trial's folder and status."""
+
+
+class _Display(TrainingDisplay):
+    def on_start(self, config: octavo.Config, step: int) -> None:
+        self.latest.clear()
+        for task in self.bar.task_ids:
+            self.bar.remove_task(task)
+        super().on_start(config, step)
+
+
+def main(arguments: list[str]) -> None:
+    flags, over = _parse(arguments)
+    worker = re.fullmatch(r"(\d+)/(\d+)", flags.worker)
+    if not worker:
+        raise UserError(f"--worker is I/N, such as 0/4 for the first of four, not {flags.worker!r}.")
+    with _Display() as display:
+        share = int(worker[1]), int(worker[2])
+        trials = sweep(flags.config, over, flags.workdir, worker=share, dry_run=flags.dry_run, observer=display)
+    _report(trials, flags)
+    if any(trial.status == "failed" for trial in trials):
+        sys.exit(1)
+
+
+def _parse(arguments: list[str]) -> tuple[Flags, Sweep]:
+    name, arguments = pop_config(arguments)
+    parser = argparse.ArgumentParser(prog="octavo sweep", add_help=False, allow_abbrev=False)
+    parser.add_argument("--sweep")
+    known, arguments = parser.parse_known_args(arguments)
+    require(name or known.sweep or {"-h", "--help"} & set(arguments), "Pass --config=FILE and --grid, or --sweep=FILE.")
+    over = load_sweep(known.sweep) if known.sweep else Sweep()
+    shared = ("draws", "sampler", "search_seed", "test", "skip_unknown")
+    defaults = Flags(
+        config=octavo.load_config(name or known.sweep or "moe"),
+        workdir=default_sweep_workdir(known.sweep or name or "moe"),
+        **{key: getattr(over, key) for key in shared},
+    )
+    flags = parse(Flags, "sweep", arguments, defaults)
+    over = dataclasses.replace(
+        over,
+        grid={**over.grid, **_axes(flags.config, joined(flags.grid), takes_ranges=False)},
+        search={**over.search, **_axes(flags.config, joined(flags.search), takes_ranges=True)},
+        tasks=[*over.tasks, *joined(flags.task)],
+        **{key: getattr(flags, key) for key in shared},
+    )
+    swept = Space(flags.config, over).swept_settings()
+    for key in (a.removeprefix("--config.").partition("=")[0] for a in arguments if a.startswith("--config.")):
+        if any(f"{key}.".startswith(f"{other}.") for other in swept):
+            terminal.say(f"--config.{key} has no effect on the trials where the sweep sets it.", style="yellow")
+    return flags, over
+
+
+def _axes(config: octavo.Config, texts: list[str], takes_ranges: bool) -> dict[str, Any]:
+    axes: dict[str, Any] = {}
+    for text in texts:
+        key, _, values = text.removeprefix("config.").partition("=")
+        require(key and values, f"Write KEY=V1,V2 with no spaces, such as seed=0,1,2, not {text!r}.")
+        require(key not in axes, f"{key} is given twice. Put its values in one list: {key}=V1,V2.")
+        types = field_type(config, key)
+        if str not in types and (ends := re.fullmatch(r"([^:,]+):([^:,]+)(:log)?", values)):
+            require(takes_ranges, f"{text} is a range. Pass it to --search, or list the values.")
+            low, high = (_value(end, types) for end in ends.group(1, 2))
+            require({type(low), type(high)} <= {int, float}, f"The ends of {text} must be numbers.")
+            axes[key] = Range(low, high, log=bool(ends[3]))
+        else:
+            # Commas inside brackets belong to one value: [0.5],[0.8,0.9].
+            items = re.split(r",(?![^(\[]*[)\]])", values)
+            require(all(items), f"{text} has an empty value. Write KEY=V1,V2 with no spaces.")
+            axes[key] = [_value(item.strip(), types) for item in items]
+    return axes
+
+
+def _value(text: str, types: tuple[Any, ...]) -> Any:
+    """Text stays text for a setting that takes it. The config refuses a value of the wrong type, by name."""
+    if text.lower() in WORDS and (str not in types or (text == "None" and type(None) in types)):
+        return WORDS[text.lower()]
+    if str not in types:
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(text)
+    return text
+
+
+def _report(trials: list[TrialStatus], flags: Flags) -> None:
+    runs = [trial.folder for trial in trials if is_run(trial.folder)]
+    if flags.json:
+        terminal.print_json([{"folder": str(trial.folder), "status": trial.status} for trial in trials])
+    elif flags.dry_run:
+        terminal.print_table(("trial", "status"), ((trial.folder.name, trial.status) for trial in trials))
+    elif runs:
+        show(compare(runs))
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(trial.status for trial in trials).items())
+    terminal.say(f"Trials in {flags.workdir}: {counts or 'none yet'}.")

@@ -1,0 +1,118 @@
+"""Quality against active parameters, dense beside sparse; or any metric against any other figure."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lm_core.errors import require, suggest
+from octavo.comparison.rows import Row
+from octavo.comparison.table import metric_names, setting_names, spell
+from octavo.sweeps.names import short_keys
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's.
+MARKERS = "osD^vPX*"
+MAX_SERIES = 12
+
+
+class _Point(NamedTuple):
+    x: float
+    row: Row
+
+
+def plot(rows: Sequence[Row], y: str = "validation/loss", x: str = "active_parameters") -> "Figure":
+    """`y` is a metric. `x` is a metric, a setting that is a number, `active_parameters` or `total_parameters`."""
+    from matplotlib import ticker
+    from matplotlib.figure import Figure
+
+    metrics = metric_names(rows)
+    require(metrics, "No run has finished, so there is nothing to plot.")
+    require(y in metrics, f"No finished run has the metric {y!r}. {suggest(y, metrics)}")
+    points = [_Point(at, row) for row in rows if y in row.metrics and (at := _figures(row).get(x)) is not None]
+    known = dict.fromkeys(name for row in rows for name in _figures(row))
+    require(points, f"These runs have no number {x!r} to plot against. {suggest(x, known)}")
+
+    figure = Figure(figsize=(7, 4.6), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    for index, (name, series) in enumerate(sorted(_series(points, x).items())):
+        _draw(axes, name, series, y, COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)])
+    if any(point.row.count("diverged") for point in points):
+        axes.plot([], [], "o", color="grey", markerfacecolor="white", label="some seeds diverged")
+    if y.endswith("accuracy") and (chance := points[0].row.metrics.get(f"{y.rpartition('/')[0]}/chance")):
+        axes.axhline(chance.mean, color="grey", linestyle=":", label="chance")
+
+    low, high = min(point.x for point in points), max(point.x for point in points)
+    if low > 0 and high / low > 4:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high / low < 1000 else (1,)))
+        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="") if high >= 1000 else ticker.FormatStrFormatter("%g"))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.set_xlabel(_title(x), parse_math=False)
+    axes.set_ylabel(_title(y), parse_math=False)
+    if any(len(point.row.seeds) > 1 for point in points):
+        axes.set_title("Mean and standard deviation over seeds", loc="left", fontsize=9, color="dimgrey")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    for text in figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9).get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def _title(name: str) -> str:
+    if name == "seconds":
+        return "seconds of training"
+    return name.replace("/", " ").replace("_", " ") + (" (nats a token)" if name.endswith("loss") else "")
+
+
+def _figures(row: Row) -> dict[str, float]:
+    settings = {name: value for name, value in row.settings.items() if type(value) in (int, float)}
+    sizes = {"active_parameters": row.active_parameters, "total_parameters": row.total_parameters}
+    return sizes | settings | {name: spread.mean for name, spread in row.metrics.items()}
+
+
+def _series(points: list[_Point], x: str) -> dict[str, list[_Point]]:
+    """Dense and sparse, split by kind of model and router, and then by settings until each is one line."""
+    names = [name for name in setting_names([point.row for point in points]) if name != x]
+
+    def split(by: list[str]) -> dict[str, list[_Point]]:
+        series: dict[str, list[_Point]] = {}
+        for point in sorted(points, key=lambda point: point.x):
+            row = point.row
+            kind = "sparse" if row.active_parameters < row.total_parameters else "dense"
+            parts = [
+                f"{key}={spell(row.settings[name])}" for name, key in short_keys(by).items() if name in row.settings
+            ]
+            series.setdefault(", ".join([kind, *parts]), []).append(point)
+        return series
+
+    def overlaps(by: list[str]) -> int:
+        """Points of a series that stand at the same place. Time is never quite equal, so there it goes by size."""
+        places = [
+            {point.row.active_parameters if x in point.row.metrics else point.x for point in series}
+            for series in split(by).values()
+        ]
+        return len(points) - sum(map(len, places))
+
+    by = [name for name in names if name in ("model", "model.router")]
+    while overlaps(by) and (others := [name for name in names if name not in by]):
+        best = min(others, key=lambda name: (overlaps([*by, name]), len(split([*by, name]))))
+        if len(split([*by, best])) > MAX_SERIES:
+            break
+        by.append(best)
+    return split(by)
+
+
+def _draw(axes: "Axes", name: str, points: list[_Point], y: str, colour: str, marker: str) -> None:
+    xs, spreads = [point.x for point in points], [point.row.metrics[y] for point in points]
+    means = [spread.mean for spread in spreads]
+    style: dict[str, Any] = {"color": colour, "marker": marker}
+    line = "-" if len(set(xs)) == len(xs) else ""
+    axes.plot(xs, means, linestyle=line, label=textwrap.fill(name, 44, max_lines=3), **style)
+    axes.vlines(xs, *([s.mean + sign * (s.std or 0) for s in spreads] for sign in (-1, 1)), color=colour)
+    for point, mean in zip(points, means, strict=True):
+        if point.row.count("diverged"):
+            axes.plot(point.x, mean, markerfacecolor="white", zorder=3, **style)

@@ -1,0 +1,91 @@
+"""Finding runs, and reading what each one reached."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from etils import epath
+
+from lm_core.config import Config
+from lm_core.errors import UserError, require
+from lm_core.mesh import AXES, abstract_variables
+from lm_core.model import ModelConfig
+from lm_core.runs.folder import as_folder, is_run, read_metrics, read_record
+from lm_core.runs.storage import entries
+from octavo.model import PathLike, load
+from octavo.sweeps.outcome import Exam, Outcome
+
+Status = Literal["finished", "diverged", "pruned", "unfinished"]
+
+DEPTH = 2
+"""Runs are looked for this far below a folder: `runs/`, then a sweep, then a trial."""
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: epath.Path
+    config: Config
+    corpus_fingerprint: str
+    status: Status
+    step: int
+    metrics: dict[str, float]
+    """Empty unless it finished."""
+
+
+def find_runs(folders: Iterable[PathLike]) -> list[epath.Path]:
+    found: list[epath.Path] = []
+    for folder in map(as_folder, folders):
+        runs = list(_runs_in(folder, DEPTH))
+        require(runs, f"{folder} is not a run folder, and holds none.")
+        found += runs
+    return list(dict.fromkeys(found))
+
+
+def _runs_in(folder: epath.Path, depth: int) -> Iterator[epath.Path]:
+    if is_run(folder):
+        yield folder
+    elif depth:
+        for child in entries(folder):
+            if not child.name.startswith("."):
+                yield from _runs_in(child, depth - 1)
+
+
+def read_result(folder: epath.Path, exam: Exam) -> Result:
+    record, records, outcome = read_record(folder), read_metrics(folder), Outcome.read(folder)
+    config = Config.from_json(record["config"])
+    result = functools.partial(Result, folder, config, record["corpus_fingerprint"])
+    step = records[-1]["step"] if records else 0
+    if outcome and outcome.status == "diverged":
+        return result("diverged", outcome.step, {})
+    if step < config.steps:
+        return result("pruned" if outcome and outcome.status == "pruned" else "unfinished", step, {})
+    metrics = _logged(records, config) | (outcome.scores if outcome else {})
+    if not exam.is_answered_by(outcome):
+        try:
+            metrics |= exam.score(load(folder, step=step))
+        except UserError as error:
+            raise UserError(f"{folder}: {error}") from error
+    return result("finished", step, metrics)
+
+
+def _logged(records: list[dict[str, Any]], config: Config) -> dict[str, float]:
+    """The last step's figures, and the time spent in training steps, without compiling, validating or saving."""
+    metrics = {name: value for name, value in records[-1].items() if isinstance(value, int | float) and name != "time"}
+    metrics["validation/best_loss"] = min(record.get("validation/loss", math.inf) for record in records)
+    if timed := [record for record in records if "tokens_per_second" in record]:
+        # A run that branched from another did not start at step 0.
+        ends = [max(0, timed[0]["step"] - config.log_every), *(record["step"] for record in timed)]
+        tokens = np.diff(ends) * config.tokens_per_step
+        metrics["seconds"] = float(np.sum(tokens / [record["tokens_per_second"] for record in timed]))
+        metrics["tokens_per_second"] = float(tokens.sum() / metrics["seconds"])
+    return metrics
+
+
+def count_parameters(model: ModelConfig) -> tuple[int, int]:
+    """Those that a token uses, and all."""
+    params = abstract_variables(model, jax.sharding.AbstractMesh((1,) * len(AXES), AXES))["params"]
+    return model.active_parameters(params), sum(param.size for param in jax.tree.leaves(params))

@@ -1,0 +1,54 @@
+"""Whatever would refuse a trial refuses the sweep, before the first one starts."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from etils import epath
+
+from lm_core.config import Config
+from lm_core.errors import UserError, require
+from lm_core.runs.folder import count_tokens, is_run, read_record, require_run_or_empty
+from lm_core.runs.resuming import HARMLESS, differences
+from lm_core.tasks.accuracy import known_items
+from octavo.sweeps.outcome import Exam
+from octavo.sweeps.space import Trial
+from octavo.training import plan
+
+
+def check_trials(trials: Sequence[Trial], workdir: epath.Path, exam: Exam) -> None:
+    require(not workdir.is_file(), f"{workdir} is a file. Pass a folder as --workdir.")
+    resolved: dict[Config, tuple[Config, str]] = {}
+    for trial in trials:
+        setting = dataclasses.replace(trial.config, seed=0)
+        try:
+            if setting not in resolved:
+                resolved[setting] = _check_setting(setting, workdir, exam)
+            _check_folder(trial, workdir / trial.name, *resolved[setting])
+        except UserError as error:
+            raise UserError(f"Trial {trial.name}: {error}") from error
+
+
+def _check_setting(config: Config, workdir: epath.Path, exam: Exam) -> tuple[Config, str]:
+    """The config as a new run would record it, and its corpus's fingerprint."""
+    fresh = plan(config, workdir / ".no-such-run")
+    has_test = "test" in count_tokens(fresh.corpus)
+    require(has_test or not exam.test, "its corpus has no test split. Set data.test_fraction, or leave out --test.")
+    for task in exam.tasks:
+        known_items(fresh.corpus.tokenizer, task, exam.skip_unknown)
+    return fresh.config, fresh.corpus.fingerprint
+
+
+def _check_folder(trial: Trial, folder: epath.Path, resolved: Config, fingerprint: str) -> None:
+    """A name holds only what is swept, so a folder of that name may be from a sweep of another config."""
+    require_run_or_empty(folder)
+    if not is_run(folder):
+        return
+    record = read_record(folder)
+    ignored = HARMLESS | {"seed"} | ({"model.dtype"} if trial.config.model.dtype == "auto" else set())
+    changes = [
+        line for name, line in differences(Config.from_json(record["config"]), resolved).items() if name not in ignored
+    ]
+    if record["corpus_fingerprint"] != fingerprint:
+        changes.append("  the data's content or its tokenizer")
+    remedy = "To go on with this sweep, undo that. For a new one, pass another --workdir."
+    require(not changes, "\n".join([f"the run in {folder} has other settings:", *changes, remedy]))

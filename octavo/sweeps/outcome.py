@@ -1,0 +1,58 @@
+"""`outcome.json`: how a trial ended, and what it scored. A trial that has one is never trained again."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from etils import epath
+
+from lm_core.runs.storage import write_whole
+from lm_core.tasks.accuracy import score_task
+from lm_core.tasks.files import Task
+from octavo.evaluation import evaluate
+from octavo.model import Model
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["finished", "diverged", "pruned"]
+    step: int
+    scores: dict[str, float] = field(default_factory=dict)
+    scored: list[str] = field(default_factory=list)
+    """What the scores are of: see `Exam.parts`."""
+
+    def write(self, folder: epath.Path) -> None:
+        write_whole(folder / "outcome.json", json.dumps(dataclasses.asdict(self), indent=2))
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> "Outcome | None":
+        path = folder / "outcome.json"
+        return cls(**json.loads(path.read_bytes())) if path.exists() else None
+
+
+@dataclass(frozen=True)
+class Exam:
+    """What a finished run is scored on, besides the validation that training logs."""
+
+    test: bool = False
+    tasks: Sequence[Task] = ()
+    skip_unknown: bool = False
+
+    @property
+    def parts(self) -> list[str]:
+        return ["test"] * self.test + [task.fingerprint for task in self.tasks]
+
+    def is_answered_by(self, outcome: Outcome | None) -> bool:
+        return set(self.parts) <= set(outcome.scored if outcome else ())
+
+    def score(self, model: Model) -> dict[str, float]:
+        scores = {}
+        if self.test:
+            test = evaluate(model, "test")["test"]
+            scores |= {"test/loss": test.loss, "test/bits_per_byte": test.bits_per_byte}
+        for task in self.tasks:
+            result = score_task(model, task, skip_unknown=self.skip_unknown)
+            scores |= {f"{task.name}/{name}": value for name, value in result.to_json().items()}
+        return scores
