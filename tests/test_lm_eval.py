@@ -4,7 +4,6 @@ import random
 import pytest
 
 import octavo
-from octavo.commands.lm_eval import main
 from octavo.tasks import evaluate_tasks
 from tests.helpers import made_up_words
 from tests.test_tasks import plain_likelihood, write_items
@@ -20,7 +19,7 @@ def ask(model, kind, *arguments):
     return getattr(OctavoLM(model), kind)([Instance(kind, {}, args, index) for index, args in enumerate(arguments)])
 
 
-def test_the_harness_command_agrees_with_eval(moe_run, tmp_path, monkeypatch):
+def test_the_harness_command_agrees_with_eval(command, moe_run, tmp_path, monkeypatch):
     rng, words = random.Random(0), sorted(set(made_up_words(200)))
     items = [{"context": word, "choices": rng.sample(words, 3), "gold": rng.randrange(3)} for word in words[:40]]
     path = write_items(tmp_path / "words.jsonl", items)
@@ -39,8 +38,8 @@ def test_the_harness_command_agrees_with_eval(moe_run, tmp_path, monkeypatch):
     (tmp_path / "words.py").write_text(loader)
     monkeypatch.chdir(tmp_path)
     flags = [f"--model_args=model={moe_run.run.folder}", "--tasks=words.yaml", "--output_path=out"]
-    monkeypatch.setattr("sys.argv", [])
-    main(["--model=octavo", *flags])
+    status, _, errors = command("lm_eval", "--model=octavo", *flags)
+    assert status == 0, errors
     theirs = json.loads(next(tmp_path.glob("out/**/results*.json")).read_text())["results"]["words"]
     ours = evaluate_tasks(moe_run, path)["words"]
     assert [theirs[f"{name},none"] for name in ("acc", "acc_stderr", "acc_norm")] == pytest.approx(

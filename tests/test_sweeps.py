@@ -169,9 +169,9 @@ def test_optuna_prunes_and_its_workers_learn_from_each_other(adaptive, names_fil
     drawn.mkdir(parents=True)
     for number, rate in enumerate([0.03, 1e-6]):
         (drawn / f"{number}.json").write_text(json.dumps({"optimizer.learning_rate": rate}))
-    assert statuses(sweep(config, over, tmp_path, worker=(0, 3))) == {
-        f"learning_rate=0.03,seed={seed}": "finished" for seed in (0, 1)
-    }
+    assert [trial.status for trial in sweep(config, over, tmp_path, worker=(0, 3))] == ["finished"] * 2 + [
+        "not started"
+    ] * 2
     trials = sweep(config, over, tmp_path, worker=(1, 3))
     assert [trial.status for trial in trials] == ["finished", "finished", "pruned"]
     assert read_metrics(trials[2].folder)[-1]["step"] == 15

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import octavo
 from lm_core.data.config import Format
+from lm_core.errors import require
 from lm_core.scoring import Score
 from lm_core.tasks.accuracy import TaskScore
 from lm_core.tasks.files import read_tasks
@@ -27,6 +28,10 @@ class Flags(ModelFlags):
     """The field or column of --data that holds the text."""
     encoding: str | None = None
     """The character encoding of --data."""
+    ngram: int | None = None
+    """Score a Kneser-Ney n-gram of this order, counted from the run's training split."""
+    ngram_weight: float = 1.0
+    """Below 1, the n-gram is mixed with the model at this weight."""
     task: Repeated = ()
     """JSON Lines files of multiple choice or minimal pairs. A folder of them is one task."""
     skip_unknown: bool = False
@@ -38,12 +43,15 @@ class Flags(ModelFlags):
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "eval", arguments)
     tasks = read_tasks(joined(flags.task))  # Before the model, which may take long to load.
+    require(
+        not tasks or flags.ngram is None, "An n-gram scores splits and files, not tasks. Leave out --ngram or --task."
+    )
     model, losses = flags.load(), {}
     with terminal.progress_bar("Scoring") as on_progress:
         accuracies = evaluate_tasks(
             model, tasks, skip_unknown=flags.skip_unknown, batch_size=flags.batch_size, on_progress=on_progress
         )
-        if flags.split or flags.data or not tasks:
+        if flags.split or flags.data is not None or not tasks:
             losses = octavo.evaluate(
                 model,
                 flags.split,
@@ -51,6 +59,8 @@ def main(arguments: list[str]) -> None:
                 format=flags.format,
                 field=flags.field,
                 encoding=flags.encoding,
+                ngram=flags.ngram,
+                ngram_weight=flags.ngram_weight,
                 batch_size=flags.batch_size,
                 on_progress=on_progress,
             )
