@@ -108,7 +108,7 @@ def _csv(file: File, meter: Meter) -> Iterator[tuple[int, Any]]:
     line = skipped + 1
     try:
         for row in rows:
-            if row != header and any(map(str.strip, row)):
+            if row not in (header, ["```"]) and any(map(str.strip, row)):
                 if len(row) <= column or any(map(str.strip, row[len(header) :])):
                     raise _at(file, line, f"{len(row)} cells, where the header has {len(header)}. {remedy}")
                 yield line, row[column].rstrip(" ")
