@@ -1,4 +1,4 @@
-"""`octavo prepare` on JSON Lines, against `tokenizers` encoding the same text from memory; then a start on the result."""
+"""`octavo prepare` on JSON Lines, against `tokenizers` encoding the same text; then a start on the result."""
 
 import functools
 import itertools

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Integer
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import pre_tokenizers
 
 from lm_core.data.readers import Passage, place
 from lm_core.data.store import SplitWriter
@@ -99,15 +99,15 @@ def _tallied(
     passages: Iterable[tuple[str, Passage]], tokenizer: Tokenizer, writers: dict[str, SplitWriter]
 ) -> Iterator[tuple[str, Passage]]:
     """Counts what passes, and refuses the characters that a character tokenizer would drop."""
-    unknown = None
-    if isinstance(tokenizer.backend.decoder, decoders.Fuse):
-        unknown = re.compile(f"[^{re.escape(_characters(tokenizer))}]")
+    # The quickest test is a pattern, but only below U+10000.
+    known = re.escape("".join(char for char in _characters(tokenizer) if char <= "\uffff"))
+    suspect = re.compile(f"[^{known}]" if known else "(?s).") if tokenizer.is_by_character else None
     for split, passage in passages:
         text, file, line, is_last = passage
-        if unknown and (match := unknown.search(text)):
-            line += text.count("\n", 0, match.start()) if file.format == "text" else 0
+        if suspect and (unknown := tokenizer.unknown_characters("".join(suspect.findall(text)))):
+            line += text.count("\n", 0, text.index(unknown[0])) if file.format == "text" else 0
             raise UserError(
-                f"{place(file, line)}: the vocabulary has no {tokenizer.unknown_characters(text)[:20]}. "
+                f"{place(file, line)}: the vocabulary has no {unknown[:20]}. "
                 "Remove them, or train with data.tokenizer=byte."
             )
         writer = writers[split]

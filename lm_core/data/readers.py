@@ -60,11 +60,12 @@ def read(file: File, meter: Meter) -> Iterator[Passage]:
 def _running_text(file: File, meter: Meter) -> Iterator[Passage]:
     with _open_text(file, meter) as stream:
         line, text = 1, stream.read(BLOCK).removeprefix("\ufeff")
+        if len(text) < BLOCK - 1 and text.isspace():
+            return
         while text:
             _require_decoded(text, file, line)
             following = stream.read(BLOCK)
-            if following or line > 1 or not text.isspace():
-                yield Passage(text, file, line, is_last=not following)
+            yield Passage(text, file, line, is_last=not following)
             line, text = line + text.count("\n"), following
 
 
@@ -78,7 +79,10 @@ def _lines(file: File, meter: Meter) -> Iterator[tuple[int, str]]:
 
 
 def _json_lines(file: File, meter: Meter) -> Iterator[tuple[int, Any]]:
-    remedy = "JSON Lines has one whole object on each line: mend or delete this one. `jq -c '.[]'` converts an array."
+    remedy = (
+        "JSON Lines has one whole object on each line: mend or delete this one. `jq -c '.[]'` converts an array. "
+        "To read the file as plain text, pass --format=text or set data.force_format."
+    )
     for line, text in _lines(file, meter):
         if not text or text.isspace():
             continue
@@ -171,9 +175,9 @@ class _MeteredFile(io.FileIO):
 @contextlib.contextmanager
 def _open_bytes(file: File, meter: Meter) -> Iterator[IO[bytes]]:
     try:
-        with _MeteredFile(file.path) as raw:
+        with _MeteredFile(file.path) as raw, io.BufferedReader(raw, 1 << 16) as stream:
             raw.meter = meter
-            yield io.BufferedReader(raw, 1 << 16)
+            yield stream
     except OSError as error:
         if error.errno:
             raise unreadable(file.path, error) from error

@@ -34,6 +34,7 @@ class Tokenizer:
         vocabulary: dict[str, int] = backend.get_vocab()
         self.start_id, self.end_id = vocabulary[start], vocabulary[end]
         self.vocab_size: int = max(vocabulary.values()) + 1  # Ids may have gaps.
+        self.is_by_character = isinstance(backend.decoder, decoders.Fuse)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Token ids with no start or end token."""
@@ -65,10 +66,10 @@ class Tokenizer:
         return whole[len(before) :] if whole.startswith(before) else self.backend.decode(ids)
 
     def unknown_characters(self, text: str) -> list[str]:
-        """Those that a character tokenizer would drop silently."""
-        if not isinstance(self.backend.decoder, decoders.Fuse):
+        """Those that a character tokenizer would drop silently, in the order that they come."""
+        if not self.is_by_character:
             return []
-        return sorted(char for char in set(text) if self.backend.token_to_id(char) is None)
+        return [char for char in dict.fromkeys(text) if self.backend.token_to_id(char) is None]
 
     def require_known(self, text: str) -> None:
         unknown = self.unknown_characters(text)

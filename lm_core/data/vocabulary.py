@@ -14,6 +14,9 @@ from lm_core.data.store import SPLITS
 from lm_core.data.tokenizer import SETTINGS_FILES, Tokenizer, byte_pair_tokenizer, character_tokenizer, word_tokenizer
 from lm_core.errors import UserError, require, suggest
 
+_LONG_WORD = re.compile(r"(\S{256})")
+"""The trainer's time grows with the square of a word's length."""
+
 
 def fixed_tokenizer(name: str) -> Tokenizer | None:
     """None for those that depend on the corpus."""
@@ -61,9 +64,16 @@ def _sample(texts: Iterable[str], budget: int) -> Iterator[str]:
     kept: list[tuple[float, int, str]] = []
     size, draws = 0, random.Random(0)
     for text in texts:
-        cost = len(text.encode()) + 16  # So that a list of very short items is bounded too.
+        cost = _cost(text)
         heapq.heappush(kept, (-draws.random(), cost, text))
         size += cost
         while size > budget and len(kept) > 1:
             size -= heapq.heappop(kept)[1]
-    return (text for _, _, text in kept)
+    return (part for _, _, text in kept for part in _LONG_WORD.split(text))
+
+
+def _cost(text: str) -> int:
+    """The trainer holds each distinct word. Without spaces, as in Chinese or DNA, nearly every word is distinct."""
+    size = len(text.encode())
+    is_unspaced = size > 32 * (1 + text.count(" "))
+    return 16 + size * (5 if is_unspaced else 1)

@@ -1,0 +1,79 @@
+"""Training and scoring on users' corpora, through the public interface."""
+
+import json
+import shutil
+
+import pytest
+
+import octavo
+from lm_core.runs.folder import read_metrics
+from octavo import UserError
+from octavo.preparation import prepare
+from tests.corpora import WORDS, json_lines, write
+from tests.helpers import mlp_config
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTAVO_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_runs_splits_are_scored_from_the_cache_or_from_unchanged_files(names_file, tmp_path, cache):
+    path = shutil.copy(names_file, tmp_path / "names.txt")
+    model = octavo.train(mlp_config(path), tmp_path / "run")
+    expected = octavo.evaluate(model, "test")
+    path.unlink()
+    assert octavo.evaluate(model, "test") == expected
+    shutil.rmtree(cache)
+    with pytest.raises(UserError, match=r"(?s)no such file.*--data"):
+        octavo.evaluate(model, "test")
+    write(path, names_file.read_text() + "ba\n")
+    with pytest.raises(UserError, match="has changed since"):
+        octavo.evaluate(model, "test")
+    shutil.copy(names_file, path)
+    assert octavo.evaluate(model, "test") == expected
+
+
+def test_new_text_scores_the_same_in_any_format(mlp_run, tmp_path):
+    expected = octavo.evaluate(mlp_run, data=write(tmp_path / "a.txt", "\n".join(WORDS)))
+    prepare(tmp_path / "a.txt", tmp_path / "prepared", format="list", tokenizer=mlp_run.run.folder)
+    for data, options in {
+        write(tmp_path / "a.jsonl", json_lines(WORDS)): {},
+        write(tmp_path / "b.dump", json_lines(WORDS, "name")): {"format": "jsonl", "field": "name"},
+        write(tmp_path / "c.csv", "\n".join(WORDS).encode("utf-16")): {"format": "list", "encoding": "utf-16"},
+        tmp_path / "prepared": {},
+    }.items():
+        [score] = octavo.evaluate(mlp_run, data=data, **options).values()
+        assert (score.tokens, score.loss) == (expected["data"].tokens, pytest.approx(expected["data"].loss, abs=1e-5))
+
+
+def test_a_vocabulary_with_two_ids_swapped_is_refused_by_train_and_eval(mlp_run, names_file, tmp_path):
+    def swap(folder):
+        definition = json.loads((folder / "tokenizer.json").read_bytes())
+        vocabulary = definition["model"]["vocab"]
+        vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+        write(folder / "tokenizer.json", json.dumps(definition))
+
+    settings, run = mlp_config(names_file).data, shutil.copytree(mlp_run.run.folder, tmp_path / "run")
+    prepare(settings, tmp_path / "edited")
+    swap(tmp_path / "edited")
+    with pytest.raises(UserError, match="not the tokenizer that this corpus was prepared with"):
+        octavo.train(mlp_config(tmp_path / "edited"), tmp_path / "new")
+
+    prepare(settings, tmp_path / "swapped", tokenizer=tmp_path / "edited")
+    with pytest.raises(UserError, match="tokenizer"):
+        octavo.train(mlp_config(tmp_path / "swapped"), run)
+    with pytest.raises(UserError, match="another tokenizer"):
+        octavo.evaluate(mlp_run, data=tmp_path / "swapped")
+
+
+def test_a_mixture_reports_a_loss_for_each_source(names_file, tmp_path):
+    write(tmp_path / "echo.jsonl", json_lines("a" * length for length in range(10, 60)))
+    config = mlp_config((f"names={names_file}", f"echo={tmp_path}/echo.jsonl"), {"data.weights": (1, 3)})
+    scores = octavo.evaluate(octavo.train(config, tmp_path / "run"), "validation")
+    assert list(scores) == ["validation", "validation/names", "validation/echo"]
+    assert scores["validation/echo"].loss < scores["validation"].loss < scores["validation/names"].loss
+    logged = read_metrics(tmp_path / "run")[-1]
+    for name in ("names", "echo"):
+        assert logged[f"validation/loss/{name}"] == pytest.approx(scores[f"validation/{name}"].loss, abs=1e-5)
