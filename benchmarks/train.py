@@ -29,7 +29,7 @@ WARMUP_STEPS = 10
 def time_octavo(config: octavo.Config) -> float:
     """By the clock in the run's own log: from the end of the warm-up to the last log before validation."""
     with tempfile.TemporaryDirectory() as folder:
-        stored = override(config, {"eval_tokens": 1, "log_every": WARMUP_STEPS}).to_json()
+        stored = override(config, {"eval_tokens": 1, "sample_every": None, "log_every": WARMUP_STEPS}).to_json()
         file = Path(folder, "shape.py")
         file.write_text(f"import octavo\ndef get_config():\n    return octavo.Config.from_json({stored!r})\n")
         command = [sys.executable, "-m", "octavo", "train", f"--config={file}", f"--workdir={folder}/run"]
@@ -40,10 +40,14 @@ def time_octavo(config: octavo.Config) -> float:
     return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
 
 
-def time_transformers(config: octavo.Config, experts: str, dtype: str, device: str = "cpu") -> float:
+def time_transformers(
+    config: octavo.Config, experts: str, dtype: str, device: str = "cpu", compiled: bool = False
+) -> float:
     import torch
 
     model = mixtral(config.model, experts_implementation=experts).to(device).train()
+    if compiled:
+        model.compile()
     settings = config.optimizer
     optimizer = torch.optim.AdamW(
         model.parameters(), settings.learning_rate, (settings.beta1, settings.beta2), weight_decay=0.1, fused=True

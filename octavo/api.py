@@ -10,11 +10,16 @@ from lm_core.training.loop import Observer
 from lm_core.training.optimizer import OptimizerConfig
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
+from octavo.comparison.files import save_comparison
+from octavo.comparison.rows import compare
 from octavo.config_files import load_config
 from octavo.evaluation import evaluate
 from octavo.model import Model, load
 from octavo.preparation import prepare
 from octavo.sizing import dry_run
+from octavo.sweeps.running import sweep
+from octavo.sweeps.space import Range, Sweep
+from octavo.tasks import evaluate_tasks
 from octavo.training import train
 
 __all__ = [
@@ -26,14 +31,20 @@ __all__ = [
     "Model",
     "Observer",
     "OptimizerConfig",
+    "Range",
     "RunIsLive",
+    "Sweep",
     "TransformerConfig",
     "UserError",
+    "compare",
     "dry_run",
     "evaluate",
+    "evaluate_tasks",
     "join_hosts",
     "load",
     "load_config",
     "prepare",
+    "save_comparison",
+    "sweep",
     "train",
 ]

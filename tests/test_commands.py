@@ -73,7 +73,8 @@ def test_importing_every_module_leaves_the_back_end_alone():
 import importlib, pkgutil, jax
 for package in ("lm_core", "mlp_lm", "moe_lm", "octavo"):
     for module in pkgutil.walk_packages([package], package + "."):
-        importlib.import_module(module.name)
+        if module.name not in ("octavo.lm_eval", "octavo.sweeps.adaptive"):  # These need their extras.
+            importlib.import_module(module.name)
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once the back end has started.
 print(jax.device_count())
 """
