@@ -8,6 +8,17 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+cpu_decoding = jax.make_user_context(False)
+"""Set while tracing a program that decodes on one CPU, and that is compiled with `CPU_DECODING_OPTIONS`."""
+
+CPU_DECODING_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion",
+}
+"""Left alone, XLA splits a multiply-and-sum and stores its products, and widens narrow weights ahead of the loop."""
+
+FEW_ROWS = 4
+
 
 @functools.cache
 def fastest_dtype() -> str:
@@ -16,16 +27,24 @@ def fastest_dtype() -> str:
     if device.platform == "cpu":
         cpuinfo = pathlib.Path("/proc/cpuinfo")
         native = cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
+    elif device.device_kind.startswith(("NVIDIA", "Tesla", "Quadro")):
+        native = float(device.compute_capability) >= 8
     else:
-        native = device.platform == "tpu" or float(getattr(device, "compute_capability", "0")) >= 8
+        native = device.platform == "tpu" or getattr(device, "compute_capability", "").startswith("gfx")
     return "bfloat16" if native else "float32"
 
 
-def contract(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
-    """An einsum in the precision of `a`, with a float32 result."""
+def contract(
+    subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."], dtype: DTypeLike = jnp.float32
+) -> Float[Array, "..."]:
+    """An einsum in the precision of `a`. It adds up in float32, whatever the result's `dtype`."""
     # Accelerators round float32 operands unless told not to.
     precision = "highest" if a.dtype == jnp.float32 else None
-    return jnp.einsum(subscripts, a, b.astype(a.dtype), precision=precision, preferred_element_type=jnp.float32)
+    # They can also narrow a result as they write it. A CPU is faster without.
+    written = jnp.float32 if jax.default_backend() == "cpu" else dtype
+    return jnp.einsum(subscripts, a, b.astype(a.dtype), precision=precision, preferred_element_type=written).astype(
+        dtype
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -33,7 +52,18 @@ def matmul(
     x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
 ) -> Float[Array, "*rows outputs"]:
     """`x @ weight.T` in the precision of `x`. The result has `dtype`, by default that of `x`."""
-    return contract("...i,oi->...o", x, weight).astype(dtype or x.dtype)
+    if cpu_decoding.value and x.size <= FEW_ROWS * x.shape[-1]:
+        return _multiply_and_sum(x, weight).astype(dtype or x.dtype)
+    return contract("...i,oi->...o", x, weight, dtype or x.dtype)
+
+
+def _multiply_and_sum(
+    x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "*rows outputs"]:
+    """A dot would first copy a weight that is narrow, or is a slice of a stack. This reads it once, where it lies."""
+    rows = jax.lax.optimization_barrier(x.reshape(1, -1, x.shape[-1]).astype(jnp.float32))
+    sums = jnp.sum(weight.astype(x.dtype).astype(jnp.float32)[:, None] * rows, axis=-1)
+    return sums.T.reshape(*x.shape[:-1], -1)
 
 
 def _matmul_forward(x: Array, weight: Array, dtype: DTypeLike | None) -> tuple[Array, tuple[Array, Array]]:
@@ -44,9 +74,9 @@ def _matmul_backward(_: DTypeLike | None, saved: tuple[Array, Array], dy: Array)
     # Autodiff would run both products in float32, and then round the weight's gradient to the narrow type.
     x, weight = saved
     dy = dy.astype(x.dtype)
-    dx = contract("...o,oi->...i", dy, weight)
+    dx = contract("...o,oi->...i", dy, weight, x.dtype)
     dweight = _sum_of_outer_products(dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1]))
-    return dx.astype(x.dtype), dweight.astype(weight.dtype)
+    return dx, dweight.astype(weight.dtype)
 
 
 def _sum_of_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) -> Float[Array, "m n"]:

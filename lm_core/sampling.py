@@ -1,21 +1,31 @@
-"""Sampling: the prompts in one pass, then a compiled loop of one token a step."""
+"""Sampling: from prompts to text, in batches, with each sample's text streamed as it is drawn."""
 
-import functools
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jax.sharding import Mesh
 
+from lm_core.data.tokenizer import Tokenizer
+from lm_core.decoding import CHUNK, NO_TOKEN, Job, bucket, decode
+from lm_core.drawing import Rule
 from lm_core.errors import require
-from lm_core.mesh import fetch, load_rows
-from lm_core.model import Inputs, Mode, ModelConfig, Variables
+from lm_core.mesh import load_rows
+from lm_core.model import NO_DOMAIN, Inputs
+from lm_core.programs import clock
 from lm_core.settings import Settings
 from lm_core.trained import Trained
+
+MAX_ROWS = 64
+MAX_PROMPT_TOKENS = 8192
+"""A device holds at most this many samples, and prompt tokens, at once."""
+MIN_WIDTH = 16
+STREAMING_CHUNK = 4
+
+OnText = Callable[[int, str], object]
+"""Gets a sample's number and the next piece of its text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +47,11 @@ class Sampling(Settings):
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to 2**32 - 1, not {self.seed}.")
 
+    @property
+    def rule(self) -> Rule:
+        temperature, top_k = min(self.temperature, 1e30), min(self.top_k or 2**30, 2**30)
+        return Rule(np.float32(temperature), np.int32(top_k), np.float32(self.top_p))
+
 
 class Sample(NamedTuple):
     text: str
@@ -48,78 +63,64 @@ class Sample(NamedTuple):
 class Generation(NamedTuple):
     samples: list[Sample]
     tokens_per_second: float
-    """Counts prefill and decoding, not compiling."""
+    """Counts prefill and decoding, not loading and compiling."""
 
 
-def draw(logits: Float[Array, " vocab"], key: PRNGKeyArray, sampling: Sampling) -> Int[Array, ""]:
-    if sampling.temperature == 0:
-        return jnp.argmax(logits)
-    logits = (logits - logits.max()) / sampling.temperature
-    if sampling.top_k is None and sampling.top_p == 1:
-        return jax.random.categorical(key, logits)
-    logits, tokens = jax.lax.top_k(logits, min(sampling.top_k or len(logits), len(logits)))
-    probabilities = jax.nn.softmax(logits)
-    is_kept = jnp.cumsum(probabilities) - probabilities < sampling.top_p
-    return tokens[jax.random.categorical(key, jnp.where(is_kept, logits, -jnp.inf))]
-
-
-class _Decoding(NamedTuple):
-    drawn: Int[Array, ""]
-    tokens: Int[Array, "batch max_tokens"]
-    finished: Bool[Array, " batch"]
-    next_inputs: Inputs
-    cache: PyTree[Array]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _generate(
-    config: ModelConfig, sampling: Sampling, vocab_size: int, end_id: int, variables: Variables, prompts: Inputs
-) -> Int[Array, "batch max_tokens"]:
-    batch, length = prompts.tokens.shape
-    mode = Mode(decode_length=length + sampling.max_tokens)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(sampling.seed), jnp.arange(batch))
-
-    def advance(state: _Decoding) -> _Decoding:
-        inputs = state.next_inputs
-        output, cache = config.build().apply({**variables, **state.cache}, inputs, mode, mutable=["cache"])
-        logits = output.head(output.features[:, -1])[:, :vocab_size]  # Ids past the tokenizer's are padding.
-        token = jax.vmap(lambda row, key: draw(row, jax.random.fold_in(key, state.drawn), sampling))(logits, keys)
-        finished = state.finished | (token == end_id)
-        documents = jnp.where(finished[:, None], 0, inputs.documents[:, -1:])
-        following = Inputs(token[:, None], inputs.positions[:, -1:] + 1, documents, inputs.domains)
-        return _Decoding(state.drawn + 1, state.tokens.at[:, state.drawn].set(token), finished, following, cache)
-
-    tokens = jnp.zeros((batch, sampling.max_tokens), jnp.int32)
-    state = advance(_Decoding(jnp.int32(0), tokens, ~prompts.is_real[:, -1], prompts, {}))
-    return jax.lax.while_loop(lambda s: (s.drawn < sampling.max_tokens) & ~s.finished.all(), advance, state).tokens
-
-
-def generate(model: Trained, prompts: Sequence[str], sampling: Sampling) -> Generation:
+def generate(model: Trained, prompts: Sequence[str], sampling: Sampling, on_text: OnText | None = None) -> Generation:
+    """One sample for each prompt."""
     require(prompts, "Ask for at least one sample.")
-    tokenizer = model.tokenizer
-    encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
-    rows = -(-len(prompts) // model.mesh.size) * model.mesh.size
-    padded = _pad_left(encoded, rows)
-    with jax.set_mesh(model.mesh):
-        inputs = load_rows(lambda mine: jax.tree.map(lambda array: array[mine], padded), rows, model.mesh)
-        static = model.config, sampling, tokenizer.vocab_size, tokenizer.end_id
-        compiled = _generate.lower(*static, model.variables, inputs).compile()
-        started = time.perf_counter()
-        drawn = fetch(compiled(model.variables, inputs)).tolist()
-        seconds = time.perf_counter() - started
+    tokenizer, devices = model.tokenizer, model.mesh.size
+    encoded = {prompt: tokenizer.encode_prompt(prompt) for prompt in set(prompts)}
+    stop_ids = model.stop_ids or (tokenizer.end_id,)
+    writers = [Writer(tokenizer, encoded[prompt], stop_ids) for prompt in prompts]
+    most_rows = min(MAX_ROWS, max(1, MAX_PROMPT_TOKENS // bucket(max(map(len, encoded.values())))))
+    rows = devices * min(most_rows, bucket(-(-len(prompts) // devices)))
+    # Hosts must take the same steps, and only some may be streaming.
+    chunk = STREAMING_CHUNK if on_text and jax.process_count() == 1 else CHUNK
 
-    samples = []
-    for ids in drawn[: len(prompts)]:
-        ids = ids[: ids.index(tokenizer.end_id) + 1] if tokenizer.end_id in ids else ids
-        samples.append(Sample(tokenizer.decode(ids), ids))
-    return Generation(samples, sum(len(sample.token_ids) for sample in samples) / seconds)
+    started = clock()
+    for first in range(0, len(prompts), rows):
+        batch = writers[first : first + rows]
+        inputs = _pad_left([writer.prompt for writer in batch], rows, model.mesh)
+        job = Job(sampling.rule, np.uint32(sampling.seed), np.int32(first), np.array(stop_ids, np.int32))
+        for tokens in decode(model, inputs, job, sampling.max_tokens, chunk):
+            for number, (writer, row) in enumerate(zip(batch, tokens, strict=False), first):
+                writer.ids += row[row != NO_TOKEN].tolist()
+                if on_text and (text := writer.new_text(is_last=len(writer.ids) == sampling.max_tokens)):
+                    on_text(number, text)
+    speed = sum(len(writer.ids) for writer in writers) / (clock() - started)
+    return Generation([writer.sample() for writer in writers], speed)
 
 
-def _pad_left(prompts: list[list[int]], rows: int) -> PyTree[np.ndarray]:
-    """Prompts that all end in the last column. Widths are powers of two, so that few are ever compiled."""
-    width = 1 << (max(map(len, prompts)) - 1).bit_length()
-    tokens, positions, documents = np.zeros((3, rows, width), np.int32)
+class Writer:
+    """Turns one sample's tokens into text."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop_ids: tuple[int, ...]) -> None:
+        self.tokenizer, self.prompt, self.stop_ids = tokenizer, prompt, stop_ids
+        self.ids: list[int] = []
+        self.written, self.context = 0, prompt
+
+    def sample(self) -> Sample:
+        return Sample(self._decode(self.ids, self.prompt), self.ids)
+
+    def new_text(self, is_last: bool) -> str:
+        """What the tokens since the last call add. A character is held back until all of its bytes are there."""
+        ids = self.ids[self.written :]
+        text = self._decode(ids, self.context)
+        if not text or (text.endswith("\N{REPLACEMENT CHARACTER}") and not is_last and ids[-1] not in self.stop_ids):
+            return ""
+        self.written, self.context = len(self.ids), ids
+        return text
+
+    def _decode(self, ids: list[int], context: list[int]) -> str:
+        return self.tokenizer.decode([id_ for id_ in ids if id_ not in self.stop_ids], after=context)
+
+
+def _pad_left(prompts: list[list[int]], rows: int, mesh: Mesh) -> Inputs:
+    """Prompts that all end in the last column."""
+    tokens, positions, documents = np.zeros((3, rows, bucket(max(map(len, prompts)), MIN_WIDTH)), np.int32)
     for row, prompt in enumerate(prompts):
-        place = row, slice(width - len(prompt), None)
+        place = row, slice(-len(prompt), None)
         tokens[place], positions[place], documents[place] = prompt, np.arange(len(prompt)), 1
-    return Inputs._make((tokens, positions, documents, np.zeros(rows, np.int32)))
+    arrays = tokens, positions, documents, np.full(rows, NO_DOMAIN, np.int32)
+    return load_rows(lambda mine: Inputs._make(array[mine] for array in arrays), rows, mesh)

@@ -7,7 +7,7 @@ import flax.linen as nn
 import numpy as np
 
 from lm_core.errors import require
-from lm_core.model import ModelConfig, Variables
+from lm_core.model import Inputs, Mode, ModelConfig, Output, Variables
 from moe_lm.routers import Router, TopK
 
 
@@ -29,6 +29,8 @@ class TransformerConfig(ModelConfig):
     """Experts in a layer. With 1 there is no router, `top_k` is ignored, and the model is dense Mistral."""
     top_k: int = 2
     """Experts that each token visits."""
+    shared_expert_dim: int = 0
+    """Hidden width of an expert that every token visits besides its `top_k` (Dai et al., 2024). 0 is none."""
     router: Router = field(default_factory=TopK)
     sliding_window: int | None = None
     """Tokens that a position attends to, itself included. A run that leaves it unset records `data.seq_len`, so
@@ -51,6 +53,11 @@ class TransformerConfig(ModelConfig):
     def validate(self) -> None:
         self.require_positive("dim", "num_layers", "num_heads", "num_kv_heads", "head_dim", "expert_dim")
         self.require_positive("num_experts", "top_k", "sliding_window", "rope_base", "norm_epsilon", "init_std")
+        self.require_nonnegative("shared_expert_dim")
+        require(
+            self.num_experts > 1 or not self.shared_expert_dim,
+            "A dense model has no shared expert. Set model.shared_expert_dim=0, and widen model.expert_dim.",
+        )
         require(0 <= self.dropout < 1, f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
         require(
             self.head_dim or self.dim % self.num_heads == 0,
@@ -78,8 +85,11 @@ class TransformerConfig(ModelConfig):
     def resolve(self, vocab_size: int, seq_len: int) -> Self:
         return replace(super().resolve(vocab_size, seq_len), sliding_window=self.sliding_window or seq_len)
 
+    def experts_per_token(self, mode: Mode) -> int:
+        return self.router.experts_per_token(self.num_experts, self.top_k, mode) if self.num_experts > 1 else 1
+
     def active_parameters(self, params: Variables) -> int:
-        idle_experts = self.num_layers * max(0, self.num_experts - self.top_k)
+        idle_experts = self.num_layers * (self.num_experts - self.experts_per_token(Mode()))
         return super().active_parameters(params) - idle_experts * 3 * self.dim * self.expert_dim
 
     def flops_per_token(self, seq_len: int) -> int:
@@ -88,7 +98,9 @@ class TransformerConfig(ModelConfig):
         mean_keys = window - window * (window - 1) / (2 * seq_len)
         projections = 2 * self.dim * self.head_size * (self.num_heads + self.num_kv_heads)
         attention = 2 * self.num_heads * self.head_size * mean_keys
-        experts = min(self.top_k, self.num_experts) * 3 * self.dim * self.expert_dim
+        experts = (
+            3 * self.dim * (self.experts_per_token(Mode(training=True)) * self.expert_dim + self.shared_expert_dim)
+        )
         router = self.dim * self.num_experts if self.num_experts > 1 else 0
         head = self.dim * (self.vocab_size or 0)
         return round(6 * (self.num_layers * (projections + attention + experts + router) + head))
@@ -98,9 +110,13 @@ class TransformerConfig(ModelConfig):
 
         if isinstance(parent, TransformerConfig):
             require_same_architecture(self, parent)
-            if parent.num_experts < self.num_experts:
-                weights = upcycle(self, weights, fresh)
+            weights = upcycle(self, weights, fresh)
         return super().inherit(parent, weights, fresh)
+
+    def apply(self, variables: Variables, inputs: Inputs) -> Output:
+        is_whole = "up" in variables["params"]["layer_0"]["experts"]
+        require(is_whole, "A model with an expert cache can only sample. Load it without expert_cache.")
+        return super().apply(variables, inputs)
 
     def check_kernels(self, seq_len: int) -> None:
         from moe_lm.kernels import check_kernels

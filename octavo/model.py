@@ -1,23 +1,31 @@
 """`octavo.load`, and the model that it returns."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from etils import epath
+from flax.traverse_util import path_aware_map
 
+import mlp_lm  # noqa: F401  A stored config is looked up among the classes that are defined.
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
-from lm_core.mesh import MeshConfig, abstract_variables
+from lm_core.mesh import abstract_variables, inference_mesh
+from lm_core.model import ModelConfig, Variables
 from lm_core.runs.checkpoints import find_step, restore_variables
 from lm_core.runs.folder import Run, as_folder, read_run
-from lm_core.sampling import Generation, Sampling, generate
+from lm_core.sampling import Generation, OnText, Sampling, generate
 from lm_core.trained import Trained
 from moe_lm.huggingface.folder import download, is_hub_id, is_pretrained, open_pretrained
 from moe_lm.huggingface.weights import check_shapes, read_variables
-from octavo.config_files import load_config
+from moe_lm.offloading import loading as offloading
+from octavo.config_files import load_config, override
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -31,10 +39,21 @@ class Model(Trained):
     run: Run | None
     """None for a Hugging Face model."""
 
-    def sample(self, prompt: str | Sequence[str] = "", num_samples: int = 1, **sampling: Any) -> Generation:
-        """`num_samples` continuations of each prompt. Takes `max_tokens`, `temperature`, `top_k`, `top_p`, `seed`."""
-        prompts = [prompt] if isinstance(prompt, str) else prompt
-        return generate(self, [text for text in prompts for _ in range(num_samples)], Sampling(**sampling))
+    def sample(
+        self, prompt: str | Sequence[str] = "", num_samples: int = 1, *, on_text: OnText | None = None, **sampling: Any
+    ) -> Generation:
+        """`num_samples` continuations of each prompt. Takes `max_tokens`, `temperature`, `top_k`, `top_p`, `seed`.
+
+        `on_text(sample_number, text)` is called with each piece of text as it is drawn.
+        """
+        prompts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(num_samples)]
+        generation = generate(self, prompts, Sampling(**sampling), on_text)
+        if self.context_length and (getattr(self.config, "sliding_window", None) or 2**31) > self.context_length:
+            lengths = {text: len(self.tokenizer.encode_prompt(text)) for text in set(prompts)}
+            longest = max(lengths[text] + len(s.token_ids) for text, s in zip(prompts, generation.samples, strict=True))
+            if longest > self.context_length:
+                log.warning("A sample reached %d tokens; the model was trained on %d.", longest, self.context_length)
+        return generation
 
     def __repr__(self) -> str:
         return f"Model({self.run and str(self.run.folder)!r}, {self.config})"
@@ -47,20 +66,23 @@ def load(
     dtype: str | None = None,
     config: PathLike | None = None,
     seq_len: int | None = None,
+    kernel: str = "auto",
+    expert_cache: int | None = None,
 ) -> Model:
     """Opens a run, a Hugging Face folder or a hub id, on the devices at hand.
 
     `step` is "latest", "best" or a number. A run with a router of your own needs `config`, the file that defines it.
     `seq_len` is the scoring window: by default a run's own, and an imported model's context up to 2,048.
+    With `expert_cache`, only that many experts a layer are in memory at once, and the model can only sample.
     """
     require(seq_len is None or seq_len > 0, f"seq_len must be positive, not {seq_len}.")
     if config:
         load_config(config)
     folder = find_folder(model)
     if not is_pretrained(folder):
-        return _load_run(folder, step, dtype, seq_len)
+        return _load_run(read_run(folder), step, dtype, seq_len, kernel, expert_cache)
     require(step == "latest", f"{model} is a Hugging Face model, which has no steps. Leave out step={step}.")
-    return _load_pretrained(folder, dtype, seq_len)
+    return _load_pretrained(folder, dtype, seq_len, kernel, expert_cache)
 
 
 def find_folder(model: PathLike) -> epath.Path:
@@ -68,36 +90,60 @@ def find_folder(model: PathLike) -> epath.Path:
     return download(model) if isinstance(model, str) and is_hub_id(model) else as_folder(model)
 
 
-def _load_run(folder: epath.Path, step: int | str, dtype: str | None, seq_len: int | None) -> Model:
-    run = read_run(folder)
+def _load_run(
+    run: Run, step: int | str, dtype: str | None, seq_len: int | None, kernel: str, expert_cache: int | None
+) -> Model:
     settings = dataclasses.replace(run.config.model, dtype=dtype or run.config.model.dtype)  # type: ignore[arg-type]
-    seq_len = seq_len or run.config.data.seq_len
-    settings.check_kernels(seq_len)
-    mesh = MeshConfig().build(settings)
-    variables = restore_variables(run.folder, find_step(run.folder, step), abstract_variables(settings, mesh))
-    return Model(settings, variables, run.tokenizer, mesh, seq_len, run)
+    # The run may have been trained on another platform.
+    settings = override(settings, {"kernel": kernel} if hasattr(settings, "kernel") else {})
+    seq_len, step = seq_len or run.config.data.seq_len, find_step(run.folder, step)
+    mesh = _mesh(settings, seq_len, expert_cache)
+    like = _narrowed(abstract_variables(settings, mesh), settings)
+
+    def read(like: Variables) -> Variables:
+        return restore_variables(run.folder, step, like)
+
+    variables, offloaded = (
+        offloading.offload(settings, mesh, expert_cache, like, read) if expert_cache else (read(like), None)
+    )
+    return Model(settings, variables, run.tokenizer, mesh, seq_len, run, offloaded=offloaded)
 
 
-def _load_pretrained(folder: epath.Path, dtype: str | None, seq_len: int | None) -> Model:
+def _load_pretrained(
+    folder: epath.Path, dtype: str | None, seq_len: int | None, kernel: str, expert_cache: int | None
+) -> Model:
     stored, tokenizer = open_pretrained(folder, dtype), Tokenizer.load(folder)
-    settings = stored.config
+    settings = override(stored.config, {"kernel": kernel})
     require(
         tokenizer.vocab_size <= (settings.vocab_size or 0),
         f"The tokenizer in {folder} has {tokenizer.vocab_size} tokens, but the model only {settings.vocab_size}.",
     )
     seq_len = seq_len or min(stored.context_length, LONGEST_DEFAULT_WINDOW)
-    settings.check_kernels(seq_len)
-    mesh = MeshConfig().build(settings)
+    mesh = _mesh(settings, seq_len, expert_cache)
     like = abstract_variables(settings, mesh)
     check_shapes(settings, stored.tensors, like)
-    variables = read_variables(stored.tensors, like, settings.compute_dtype if dtype else None)
-    return Model(
-        settings,
-        variables,
-        tokenizer,
-        mesh,
-        seq_len,
-        None,
-        stop_ids=stored.stop_ids,
-        context_length=stored.context_length,
+
+    def read(like: Variables) -> Variables:
+        return read_variables(stored.tensors, like, settings.compute_dtype if dtype else None)
+
+    mappable = stored.tensors if os.path.isdir(folder) else None
+    variables, offloaded = (
+        offloading.offload(settings, mesh, expert_cache, like, read, mappable) if expert_cache else (read(like), None)
     )
+    model = Model(settings, variables, tokenizer, mesh, seq_len, None, offloaded=offloaded)
+    return dataclasses.replace(model, stop_ids=stored.stop_ids, context_length=stored.context_length)
+
+
+def _mesh(settings: ModelConfig, seq_len: int, expert_cache: int | None) -> jax.sharding.Mesh:
+    settings.check_kernels(seq_len)
+    return inference_mesh(settings) if expert_cache is None else offloading.one_device(settings, expert_cache)
+
+
+def _narrowed(like: Variables, settings: ModelConfig) -> Variables:
+    """Matrices that only matmuls read are held as those read them. It saves memory, and changes no result."""
+
+    def narrow(path: tuple[str, ...], array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        is_matrix = array.ndim > 1 and not {"embedding", "router"} & set(path)
+        return array.update(dtype=settings.compute_dtype) if is_matrix else array
+
+    return {**like, "params": path_aware_map(narrow, like["params"])}

@@ -1,14 +1,22 @@
 import dataclasses
+import json
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import octavo
+from lm_core import decoding, programs, sampling
+from lm_core.data.tokenizer import byte_pair_tokenizer
+from lm_core.drawing import draw
 from lm_core.model import Inputs
-from lm_core.sampling import Sampling, draw
+from lm_core.sampling import Sampling, Writer
 from octavo import MLPConfig, UserError
-from tests.helpers import init, logits, tiny
+from octavo.exporting import export
+from tests.helpers import init, logits, on_devices, tiny
+
+draw_many = jax.jit(jax.vmap(draw, (None, 0, None)))
 
 
 def with_random_weights(model, config):
@@ -18,9 +26,9 @@ def with_random_weights(model, config):
 def greedy_without_a_cache(model, prompt, count):
     tokenizer, lookback = model.tokenizer, model.config.lookback
     ids, new = tokenizer.encode_prompt(prompt), []
-    while len(new) < count and tokenizer.end_id not in new:
+    while len(new) < count and not set(new) & set(model.stop_ids or [tokenizer.end_id]):
         row = [tokenizer.start_id] * lookback + ids + new
-        inputs = Inputs.of(jnp.array([row + [0] * (40 - len(row))]))
+        inputs = Inputs.of(jnp.array([row + [0] * (48 - len(row))]))
         new.append(
             int(logits(model.config, model.variables, inputs)[0, len(ids + new) - 1, : tokenizer.vocab_size].argmax())
         )
@@ -49,11 +57,14 @@ def test_cached_decoding_of_uneven_prompts_equals_the_full_forward_pass(moe_run,
         ({"top_k": 99}, [0.1, 0.4, 0.2, 0.3]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
+        ({"top_k": 2, "top_p": 0.55}, [0, 1, 0, 0]),
+        ({"temperature": 1e-300}, [0, 1, 0, 0]),
+        ({"temperature": 1e300}, [0.25] * 4),
     ],
 )
 def test_draws_follow_the_worked_distribution(settings, expected):
     log_probabilities, keys = jnp.log(jnp.array([0.1, 0.4, 0.2, 0.3])), jax.random.split(jax.random.key(0), 20_000)
-    drawn = jax.jit(jax.vmap(lambda key: draw(log_probabilities, key, Sampling(**settings))))(keys)
+    drawn = draw_many(log_probabilities, keys, Sampling(**settings).rule)
     frequencies = np.bincount(drawn, minlength=4) / len(keys)
     np.testing.assert_allclose(frequencies, expected, atol=0.012)
     assert not frequencies[np.equal(expected, 0)].any()
@@ -78,3 +89,84 @@ def test_the_seed_decides_the_samples_and_names_end(mlp_run):
 def test_a_prompt_outside_the_vocabulary_is_refused(mlp_run):
     with pytest.raises(UserError, match="'Ω'"):
         mlp_run.sample("baΩ")
+
+
+def test_top_k_and_top_p_keep_what_a_sort_keeps():
+    rng, keys = np.random.default_rng(0), jax.random.split(jax.random.key(0), 3000)
+    for _ in range(20):
+        scores, top_k, top_p = rng.normal(0, 0.5, 30).astype(np.float32), int(rng.integers(1, 35)), rng.uniform(0.1, 1)
+        order = np.argsort(-scores)[:top_k]
+        shares = np.exp(scores[order]) / np.exp(scores[order]).sum()
+        expected = order[np.cumsum(shares) - shares < top_p]
+        assert set(draw_many(scores, keys, Sampling(top_k=top_k, top_p=top_p).rule).tolist()) == set(expected)
+
+
+@pytest.mark.parametrize("window", [None, 24])
+def test_the_cache_grows_and_no_write_is_clamped(moe_run, monkeypatch, window):
+    monkeypatch.setattr(decoding, "MIN_CACHE", 4)
+    monkeypatch.setattr(sampling, "MIN_WIDTH", 4)
+    model = dataclasses.replace(with_random_weights(moe_run, tiny(sliding_window=window)), stop_ids=(99,))
+    assert model.sample("ba", max_tokens=40, temperature=0).samples[0].token_ids == greedy_without_a_cache(
+        model, "ba", 40
+    )
+
+
+def test_new_prompts_and_settings_compile_nothing(moe_run):
+    moe_run.sample("b", max_tokens=2)
+    compiled = programs._compile.cache_info().misses
+    for length in range(1, 15):
+        moe_run.sample("a" * length, max_tokens=10 * length, seed=length, temperature=length / 9, top_k=length)
+    assert programs._compile.cache_info().misses <= compiled + 1  # The loop, if the first sample ended at once.
+
+
+def test_a_huge_max_tokens_costs_nothing_until_it_is_used(moe_run):
+    model = dataclasses.replace(with_random_weights(moe_run, tiny()), stop_ids=tuple(range(8)))
+    (sample,) = model.sample(max_tokens=10**12).samples
+    assert [id_ < 8 for id_ in sample.token_ids] == [False] * (len(sample.token_ids) - 1) + [True]
+    assert len(sample.text) == len(sample.token_ids) - 1
+
+
+def test_a_sample_does_not_depend_on_its_batch(mlp_run, monkeypatch):
+    thousand = mlp_run.sample(num_samples=1000, max_tokens=12).samples
+    assert len(thousand) == 1000
+    assert thousand[:64] != thousand[64:128]
+    monkeypatch.setattr(sampling, "MAX_ROWS", 8)
+    assert mlp_run.sample(num_samples=70, max_tokens=12).samples == thousand[:70]
+
+
+def test_streamed_pieces_add_up_to_each_sample(moe_run):
+    pieces = [[], [], []]
+    options = {"prompt": ["ba", "", "kolu"], "max_tokens": 30}
+    samples = moe_run.sample(**options, on_text=lambda number, text: pieces[number].append(text)).samples
+    assert ["".join(parts) for parts in pieces] == [sample.text for sample in samples]
+    assert max(map(len, pieces)) > 4
+    assert samples == moe_run.sample(**options).samples
+
+
+def test_emoji_streamed_a_byte_at_a_time_arrive_whole():
+    tokenizer = byte_pair_tokenizer([], 257)
+    writer, pieces = Writer(tokenizer, [tokenizer.start_id], (tokenizer.end_id,)), []
+    for id_ in tokenizer.encode(["🙂🙂"])[0]:
+        writer.ids.append(id_)
+        pieces.append(writer.new_text(is_last=False))
+    assert pieces == ["", "", "", "🙂"] * 2
+
+
+def test_the_command_prints_what_its_json_holds_for_several_prompts(moe_run, command):
+    flags = f"--model={moe_run.run.folder}", "--prompt=ba ko", "--prompt", "mi", "--num_samples=2", "--max_tokens=9"
+    samples = json.loads(command("sample", *flags, "--json")[1])["samples"]
+    status, output, errors = command("sample", *flags)
+    prompts = ["ba ko", "ba ko", "mi", "mi"]
+    assert output.splitlines() == [prompt + sample["text"] for prompt, sample in zip(prompts, samples, strict=True)]
+    assert status == 0
+    assert "tokens/s" in errors
+
+
+def _sample_after_export(folder, out):
+    model = octavo.load(export(folder, out))
+    return model.mesh.size, model.sample(["ba", "", "kolu"], max_tokens=12).samples
+
+
+def test_export_import_and_sampling_on_a_mesh_equal_one_device(moe_run, tmp_path):
+    expected = moe_run.sample(["ba", "", "kolu"], max_tokens=12).samples
+    assert on_devices(16, _sample_after_export, moe_run.run.folder, tmp_path / "out") == (16, expected)

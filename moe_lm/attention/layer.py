@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from lm_core.model import Inputs, Mode
+from lm_core.precision import cpu_decoding
 from moe_lm.attention.plain import attend
 from moe_lm.attention.rope import rotate
 from moe_lm.config import TransformerConfig
@@ -31,15 +32,16 @@ class Attention(nn.Module):
         values = heads("value", config.num_kv_heads)
 
         window = config.sliding_window or max(length, mode.decode_length)
+        # A CPU would widen the whole of a narrow cache at every step.
+        cache_dtype = jnp.float32 if cpu_decoding.value else x.dtype
+        new_keys, new_values = (array.swapaxes(1, 2).astype(cache_dtype) for array in (keys, values))
         if self.has_variable("cache", "keys"):
-            mixed = attend(
-                queries, *self.extend_cache(keys.swapaxes(1, 2), values.swapaxes(1, 2), inputs.positions, window)
-            )
+            past = self.extend_cache(new_keys, new_values, inputs.positions, window)
+            mixed = attend(queries.astype(cache_dtype), *past).astype(x.dtype)
         else:
             mixed = attention_kernel(config)(queries, keys, values, inputs.positions, window)
             if mode.decode_length:
-                slots = max(length, min(window, mode.decode_length))
-                self.start_cache(keys.swapaxes(1, 2), values.swapaxes(1, 2), slots)
+                self.start_cache(new_keys, new_values, slots=max(length, min(window, mode.decode_length)))
         return Linear(dim, config.init_std, name="output")(mixed.reshape(batch, length, -1))
 
     def start_cache(

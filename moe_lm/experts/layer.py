@@ -2,11 +2,12 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from lm_core.model import Inputs, Mode, Statistics
 from moe_lm.config import TransformerConfig
-from moe_lm.experts.exchange import EXPERT_AXES, run_experts
+from moe_lm.experts.exchange import SPLITS, run_experts
+from moe_lm.experts.few import has_few_choices, run_one_by_one
 from moe_lm.experts.swiglu import Experts, swiglu
 from moe_lm.kernels import expert_kernel
 from moe_lm.layers import sharded_normal
@@ -21,26 +22,38 @@ class MixtureOfExperts(nn.Module):
         self, x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode
     ) -> tuple[Float[Array, "batch length dim"], Float[Array, ""], Statistics]:
         """The layer's output, the router's loss, and statistics."""
-        config, experts = self.config, self.experts()
+        config, narrow = self.config, x.astype(self.config.compute_dtype)
         if config.num_experts == 1:
-            return swiglu(x.astype(config.compute_dtype), experts), jnp.zeros(()), {}
+            return swiglu(narrow, self.experts(config.expert_dim)), jnp.zeros(()), {}
 
         router = RouterLayer(config.router, config.num_experts, config.top_k, config.init_std, name="router")
         routing = router(x, inputs, mode)
         self.sow("routes", "routing", routing)  # Kept only for a caller that makes "routes" mutable.
         choices = jnp.where(inputs.is_real[:, :, None], routing.experts, -1)
-        y = run_experts(x.astype(config.compute_dtype), choices, routing.weights, experts, expert_kernel(config))
+        y = self.mix(narrow, choices, routing.weights)
+        if config.shared_expert_dim:
+            y += swiglu(narrow, self.experts(config.shared_expert_dim, prefix="shared_"))
         load = expert_load(routing.experts, config.num_experts, inputs)
         return y, routing.loss, {**routing.statistics, "experts/load": load}
 
-    def experts(self) -> Experts:
-        config = self.config
-        stack, axes = ((config.num_experts,), EXPERT_AXES) if config.num_experts > 1 else ((), EXPERT_AXES[1:])
-        init = sharded_normal(config.init_std, *axes)
-        return Experts(
-            gate=self.param("gate", init, (*stack, config.expert_dim, config.dim)),
-            up=self.param("up", init, (*stack, config.expert_dim, config.dim)),
-            down=self.param("down", init, (*stack, config.dim, config.expert_dim)),
+    def mix(
+        self,
+        x: Float[Array, "batch length dim"],
+        choices: Int[Array, "batch length k"],
+        weights: Float[Array, "batch length k"],
+    ) -> Float[Array, "batch length dim"]:
+        experts = self.experts(self.config.expert_dim, self.config.num_experts)
+        if has_few_choices(choices, self.config.num_experts):
+            return run_one_by_one(x, choices, weights, experts)
+        return run_experts(x, choices, weights, experts, expert_kernel(self.config))
+
+    def experts(self, hidden: int, *stack: int, prefix: str = "") -> Experts:
+        """The weights of one expert, or of a stack of that many."""
+        dim, init_std = self.config.dim, self.config.init_std
+        shapes = (*stack, hidden, dim), (*stack, hidden, dim), (*stack, dim, hidden)
+        return Experts._make(
+            self.param(prefix + name, sharded_normal(init_std, *split[-len(shape) :]), shape)
+            for name, shape, split in zip(Experts._fields, shapes, SPLITS, strict=True)
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from lm_core.precision import matmul
 
@@ -21,13 +21,6 @@ class Experts(NamedTuple):
     gate: Float[Array, "*experts hidden dim"]
     up: Float[Array, "*experts hidden dim"]
     down: Float[Array, "*experts dim hidden"]
-
-
-Kernel = Callable[[Float[Array, "rows dim"], Experts, Int[Array, " experts"]], Float[Array, "rows dim"]]
-"""The grouped matmul: `swiglu` on rows sorted by expert, given how many rows each expert has.
-
-Rows past the last group belong to no expert: their results and gradients may hold anything.
-"""
 
 
 def swiglu(x: Float[Array, "*rows dim"], weights: Experts, matmul: Matmul = matmul) -> Float[Array, "*rows dim"]:

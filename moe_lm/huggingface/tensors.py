@@ -16,6 +16,8 @@ from lm_core.errors import UserError, require
 
 INDEX = "model.safetensors.index.json"
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+ALIGNMENT = 64
+"""JAX's CPU device takes over memory that starts at a multiple of this many bytes, and copies any other."""
 
 
 class Tensor(NamedTuple):
@@ -23,6 +25,10 @@ class Tensor(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def rows(self, wanted: slice) -> "Tensor":
         start, stop, _ = wanted.indices(self.shape[0])
@@ -44,10 +50,9 @@ class Tensor(NamedTuple):
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """JAX's CPU device takes over memory that is aligned to 64 bytes, and copies any other."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
@@ -97,5 +102,5 @@ def _read_header(path: epath.Path) -> dict[str, Tensor]:
             dtype in DTYPES, f"{name} is stored as {dtype}. Octavo reads {', '.join(DTYPES)}, and nothing quantised."
         )
         tensors[name] = tensor = Tensor(path, start + first, shape, jnp.dtype(DTYPES[dtype]))
-        require(start + end <= size and end - first == math.prod(shape) * tensor.dtype.itemsize, damaged)
+        require(start + end <= size and end - first == tensor.nbytes, damaged)
     return tensors

@@ -43,10 +43,10 @@ def match_tensors(config: TransformerConfig, stored: dict[str, Tensor]) -> dict[
     )
     names = tensor_names(config)
     expected = {name for group in names.values() for name in group}
-    for problem, wrong in (("lack", expected - stored.keys()), ("have no use for", stored.keys() - expected)):
-        subject = "The files" if problem == "lack" else "The settings in config.json"
+    missing, extra = expected - stored.keys(), stored.keys() - expected
+    for problem, wrong in (("The weights lack", missing), ("The model in config.json has no place for", extra)):
         more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
-        require(not wrong, f"{subject} {problem} {', '.join(sorted(wrong)[:3])}{more}. Are both of one model?")
+        require(not wrong, f"{problem} {', '.join(sorted(wrong)[:3])}{more}. Are the files of one model?")
     return {parameter: [stored[name] for name in group] for parameter, group in names.items()}
 
 
@@ -100,14 +100,19 @@ def _read_array(stack: list[Tensor], like: jax.ShapeDtypeStruct, dtype: np.dtype
         part = aligned_empty(like.sharding.shard_shape(like.shape), dtype)
         if like.ndim == 3:
             for tensor, matrix in zip(stack[index[0]], part, strict=True):
-                tensor.rows(index[1]).read(matrix)
-        elif part.shape[1:] == like.shape[1:]:
-            stack[0].rows(index[0]).read(part)
+                _read_block(tensor, index[1:], matrix)
         else:
-            part[...] = stack[0].read()[index]
+            _read_block(stack[0], index, part)
         return part
 
     places = like.sharding.addressable_devices_indices_map(like.shape)
     # Waiting for each part keeps the host from running ahead of the transfers with the whole model in its memory.
     parts = [jax.device_put(read_part(index), device).block_until_ready() for device, index in places.items()]
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)
+
+
+def _read_block(tensor: Tensor, index: tuple[slice, ...], out: np.ndarray) -> None:
+    if out.shape[1:] == tensor.shape[1:]:
+        tensor.rows(index[0]).read(out)
+    else:
+        out[...] = tensor.read()[index]

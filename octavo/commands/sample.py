@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from tyro.conf import OmitArgPrefixes
+from tyro.conf import OmitArgPrefixes, UseAppendAction
 
+from lm_core.errors import require
 from lm_core.sampling import Sample, Sampling
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
@@ -13,22 +14,44 @@ from octavo.commands.flags import ModelFlags, parse
 class Flags(ModelFlags):
     """Generate text."""
 
-    prompt: str = ""
-    """Text to continue."""
+    prompt: UseAppendAction[tuple[str, ...]] = ()
+    """Text to continue. Repeat the flag for several prompts."""
     num_samples: int = 1
-    """How many continuations."""
+    """Continuations of each prompt."""
     sampling: OmitArgPrefixes[Sampling] = field(default_factory=Sampling)
+    expert_cache: int | None = None
+    """Keep only this many experts of each layer in memory, and the rest on disk."""
 
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "sample", arguments)
-    samples, speed = flags.load().sample(flags.prompt, flags.num_samples, **vars(flags.sampling))
+    require(flags.num_samples > 0, f"num_samples must be positive, not {flags.num_samples}.")
+    model, prompts = flags.load(expert_cache=flags.expert_cache), flags.prompt or ("",)
+    unprinted = [prompts[0]]
+
+    def stream_first_sample(number: int, text: str) -> None:
+        if number == 0:
+            print(terminal.printable((unprinted.pop() if unprinted else "") + text), end="", flush=True)
+
+    on_text = None if flags.json else stream_first_sample
+    samples, speed = model.sample(prompts, flags.num_samples, on_text=on_text, **vars(flags.sampling))
+    cache = model.offloaded.report() if model.offloaded else None
     if flags.json:
-        terminal.print_json({"samples": [sample._asdict() for sample in samples], "tokens_per_second": speed})
-    else:
-        print(terminal.printable(format_samples(flags.prompt, samples)))
+        result = {"samples": [sample._asdict() for sample in samples], "tokens_per_second": speed}
+        terminal.print_json(result | ({"expert_cache": cache} if cache else {}))
+        return
+
+    texts = [prompts[number // flags.num_samples] + sample.text for number, sample in enumerate(samples)]
+    print(terminal.printable(_join(texts)[0 if unprinted else len(texts[0]) :]), flush=True)
+    terminal.say(f"{speed:,.1f} tokens/s", style="dim")
+    if cache:
+        peak = cache["peak_memory_bytes"] / 1e6
+        terminal.say(f"Expert cache: hit rate {cache['hit_rate']:.0%}, peak memory {peak:,.0f} MB", style="dim")
 
 
 def format_samples(prompt: str, samples: list[Sample]) -> str:
-    texts = [prompt + sample.text for sample in samples]
+    return _join([prompt + sample.text for sample in samples])
+
+
+def _join(texts: list[str]) -> str:
     return ("\n" + "-" * 40 + "\n" if any("\n" in text for text in texts) else "\n").join(texts)

@@ -1,0 +1,45 @@
+"""Runs the programs that generate text, with a clock that stands still while one is compiled."""
+
+import functools
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from lm_core.precision import CPU_DECODING_OPTIONS, cpu_decoding
+
+_compiling_seconds = 0.0
+
+
+def clock() -> float:
+    return time.perf_counter() - _compiling_seconds
+
+
+def run(function: Callable[..., Any], mesh: Mesh, static: tuple[Hashable, ...], consumed: Any, *arguments: Any) -> Any:
+    """`function(*static, consumed, *arguments)`. The results may take over the memory of `consumed`."""
+    leaves, structure = jax.tree.flatten((consumed, *arguments))
+    is_split = mesh.size > 1
+    kinds = tuple((leaf.shape, leaf.dtype, is_split and getattr(leaf, "sharding", None)) for leaf in leaves)
+    # Work left running would go on behind the next compilation, off the clock.
+    return jax.block_until_ready(_compile(function, mesh, static, structure, kinds)(consumed, *arguments))
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(
+    function: Callable[..., Any], mesh: Mesh, static: tuple[Hashable, ...], structure: Any, kinds: tuple[Any, ...]
+) -> jax.stages.Compiled:
+    global _compiling_seconds
+    started = time.perf_counter()
+    arguments = structure.unflatten(
+        jax.ShapeDtypeStruct(shape, dtype, sharding=sharding or NamedSharding(mesh, P()))
+        for shape, dtype, sharding in kinds
+    )
+    is_one_cpu = mesh.size == 1 and mesh.devices.item().platform == "cpu"
+    with jax.set_mesh(mesh), cpu_decoding(is_one_cpu):
+        lowered = jax.jit(functools.partial(function, *static), donate_argnums=0).lower(*arguments)
+        program = lowered.compile(CPU_DECODING_OPTIONS if is_one_cpu else None)
+    _compiling_seconds += time.perf_counter() - started
+    return program

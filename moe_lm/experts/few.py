@@ -1,0 +1,36 @@
+"""Dispatch for a CPU that decodes a few tokens: each choice in turn, read straight from the stack of experts."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from lm_core.precision import cpu_decoding
+from moe_lm.experts.swiglu import Experts, swiglu
+
+MAX_CHOICES_PER_EXPERT = 8
+
+
+def has_few_choices(choices: Int[Array, "batch length k"], num_experts: int) -> bool:
+    return cpu_decoding.value and choices.size <= MAX_CHOICES_PER_EXPERT * num_experts
+
+
+def run_one_by_one(
+    x: Float[Array, "batch length dim"],
+    choices: Int[Array, "batch length k"],
+    weights: Float[Array, "batch length k"],
+    experts: Experts,
+) -> Float[Array, "batch length dim"]:
+    """Negative choices are padding, and cost nothing."""
+    rows, k = x.reshape(-1, x.shape[-1]), choices.shape[-1]
+    choices, weights = choices.ravel(), weights.ravel()
+
+    def contribution(choice: Int[Array, ""] | int) -> Float[Array, " dim"]:
+        expert = Experts._make(stack[choices[choice]] for stack in experts)
+        return weights[choice] * swiglu(rows[choice // k], expert)
+
+    if len(rows) == 1:
+        return jnp.stack([contribution(choice) for choice in range(k)]).sum(axis=0).reshape(x.shape)
+    order = jnp.argsort(-choices)  # An expert's choices follow each other, while it is in the processor's cache.
+    zeros = jnp.zeros(rows.shape, jnp.float32)
+    y = jax.lax.fori_loop(0, (choices >= 0).sum(), lambda i, y: y.at[order[i] // k].add(contribution(order[i])), zeros)
+    return y.reshape(x.shape)

@@ -1,0 +1,130 @@
+"""The transformer's forward pass, a layer at a time, so that experts can be fetched once the router has spoken."""
+
+import resource
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from lm_core.decoding import bucket
+from lm_core.model import Head, Inputs, Mode, Variables
+from lm_core.programs import clock, run
+from moe_lm.attention.layer import Attention
+from moe_lm.config import TransformerConfig
+from moe_lm.experts.swiglu import Experts, swiglu
+from moe_lm.layers import RMSNorm
+from moe_lm.model import Block
+from moe_lm.offloading.cache import ExpertCache, PrefetchTrial, Weights
+
+Stream = Float[Array, "batch length dim"]
+Results = Float[Array, "choices dim"]
+"""What the expert of each choice returned."""
+
+
+class Stepper:
+    def __init__(self, config: TransformerConfig, variables: Variables, mesh: Mesh, experts: ExpertCache) -> None:
+        """`variables` hold everything but the routed experts."""
+        self.config, self.mesh, self.experts, self.trial = config, mesh, experts, PrefetchTrial()
+        self.params = {name: value for name, value in variables["params"].items() if not name.startswith("layer_")}
+        self.blocks = [
+            {collection: values.get(f"layer_{layer}", {}) for collection, values in variables.items()}
+            for layer in range(config.num_layers)
+        ]
+
+    def forward(self, mode: Mode, cache: Variables, inputs: Inputs) -> tuple[Float[Array, "batch vocab"], Variables]:
+        config, mesh, started = self.config, self.mesh, clock()
+        is_prompt, caches = not cache, dict(cache.get("cache", {}))
+        should_prefetch = not is_prompt and self.trial.should_prefetch
+        x = run(_embed, mesh, (), (), self.params["embedding"], inputs.tokens)
+        for layer, block in enumerate(self.blocks):
+            name, following = f"layer_{layer}", f"layer_{layer + 1}"
+            caches[name], x, (normed, choices, weights), results = run(
+                _block, mesh, (config, mode), caches.get(name, {}), block, x, inputs
+            )
+            if should_prefetch and following in caches:
+                guesses = run(_guess, mesh, (config, mode), (), caches[following], self.blocks[layer + 1], x, inputs)
+                self.experts.prefetch(layer + 1, _distinct(guesses)[: self.experts.size])
+            for expert, matrices in self.experts.visit(layer, _distinct(choices)):
+                picks = np.flatnonzero(np.asarray(choices) == expert).astype(np.int32)
+                picks = np.resize(picks, bucket(len(picks)))  # Repeats write the same result again.
+                results = run(_expert, mesh, (config,), results, normed, picks, matrices)
+            x = run(_add, mesh, (), x, results, weights)
+        logits = run(_logits, mesh, (config,), (), self.params, x)
+        if not is_prompt:
+            self.trial.record(clock() - started)
+        return logits, {"cache": caches}
+
+    def report(self) -> dict[str, Any]:
+        experts = self.experts
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return {
+            "experts_per_layer": experts.size,
+            "hit_rate": experts.hits / max(1, experts.hits + experts.misses),
+            "hits": experts.hits,
+            "misses": experts.misses,
+            "prefetched": experts.prefetched,
+            "peak_memory_bytes": (self.mesh.devices.item().memory_stats() or {}).get("peak_bytes_in_use", resident),
+        }
+
+
+def _distinct(choices: Array) -> list[int]:
+    return [expert for expert in dict.fromkeys(np.asarray(choices).ravel().tolist()) if expert >= 0]
+
+
+def _embed(_: tuple[()], embedding: Float[Array, "vocab dim"], tokens: Int[Array, "batch length"]) -> Stream:
+    return embedding[tokens].astype(jnp.float32)
+
+
+def _block(
+    config: TransformerConfig, mode: Mode, cache: Variables, variables: Variables, x: Stream, inputs: Inputs
+) -> tuple[Variables, Stream, tuple[Array, ...], Results]:
+    """The model's own block, with the routed experts' share left at zero. Returns what they would have been given."""
+    given: list[Array] = []
+
+    def hold_back_experts(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
+        if context.method_name != "mix":
+            return call(*arguments, **options)
+        given.extend(arguments)
+        return jnp.zeros_like(x)
+
+    with nn.intercept_methods(hold_back_experts):
+        (x, _, _), updated = Block(config).apply({**variables, "cache": cache}, x, inputs, mode, mutable=["cache"])
+    normed, choices, _ = given
+    return updated["cache"], x, tuple(given), jnp.zeros((choices.size, config.dim), normed.dtype)
+
+
+def _guess(
+    config: TransformerConfig, mode: Mode, _: tuple[()], cache: Variables, block: Variables, x: Stream, inputs: Inputs
+) -> Int[Array, "batch length k"]:
+    """What a block's router would choose for the stream as it is now. A block changes the stream only a little."""
+
+    def skip_attention(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
+        is_attention = isinstance(context.module, Attention) and context.method_name == "__call__"
+        return jnp.zeros_like(x) if is_attention else call(*arguments, **options)
+
+    with nn.intercept_methods(skip_attention):
+        return _block(config, mode, cache, block, x, inputs)[2][1]
+
+
+def _expert(
+    config: TransformerConfig, results: Results, normed: Stream, picks: Int[Array, " picks"], matrices: Weights
+) -> Results:
+    rows = normed.reshape(-1, config.dim)
+    shapes = (-1, config.dim), (-1, config.dim), (config.dim, -1)
+    size = config.dim * config.expert_dim
+    expert = Experts._make(flat[-size:].reshape(shape) for flat, shape in zip(matrices, shapes, strict=True))
+    return results.at[picks].set(swiglu(rows[picks // (len(results) // len(rows))], expert))
+
+
+def _add(x: Stream, results: Results, weights: Float[Array, "batch length k"]) -> Stream:
+    return x + jnp.sum(results.reshape(*weights.shape, -1) * weights[..., None], axis=2)
+
+
+def _logits(config: TransformerConfig, _: tuple[()], params: Variables, x: Stream) -> Float[Array, "batch vocab"]:
+    features = jnp.asarray(RMSNorm(config.norm_epsilon).apply({"params": params["final_norm"]}, x[:, -1:]))
+    return Head(params.get("head", params["embedding"]))(features[:, 0].astype(config.compute_dtype))
