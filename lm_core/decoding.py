@@ -1,5 +1,6 @@
 """Decoding one batch: the prompts in one pass, then a compiled loop of one token a step."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -112,12 +113,18 @@ def _loop(
 def _grow(model: Trained, prompts: Inputs, mode: Mode, cache: Variables, room: int) -> tuple[Mode, Variables]:
     """The cache grows with the samples, so a high `max_tokens` costs nothing until it is used."""
     longer = Mode(decode_length=room)
-    grown = run(_pad_cache, model.mesh, (model.config, longer), (), cache, prompts)
-    is_same = jax.tree.map(jnp.shape, grown) == jax.tree.map(jnp.shape, cache)  # As with a sliding window.
-    return (mode, cache) if is_same else (longer, grown)
+    with jax.set_mesh(model.mesh):
+        forward = functools.partial(_forward, model.config, longer, {})
+        like = jax.eval_shape(forward, abstract_variables(model.config, model.mesh), prompts)[1]
+    old, new = (tuple(array.shape for array in jax.tree.leaves(tree)) for tree in (cache, like))
+    if old == new:  # As with a sliding window.
+        return mode, cache
+    return longer, run(_pad_to, model.mesh, (new,), (), cache)
 
 
-def _pad_cache(config: ModelConfig, mode: Mode, _: tuple[()], cache: Variables, prompts: Inputs) -> Variables:
-    variables = abstract_variables(config, jax.sharding.get_abstract_mesh())
-    like = jax.eval_shape(lambda variables: _forward(config, mode, {}, variables, prompts)[1], variables)
-    return jax.tree.map(lambda old, new: jnp.zeros_like(new).at[tuple(map(slice, old.shape))].set(old), cache, like)
+def _pad_to(shapes: tuple[tuple[int, ...], ...], _: tuple[()], cache: Variables) -> Variables:
+    arrays, structure = jax.tree.flatten(cache)
+    return structure.unflatten(
+        jnp.zeros(shape, array.dtype).at[tuple(map(slice, array.shape))].set(array)
+        for array, shape in zip(arrays, shapes, strict=True)
+    )

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lm_core.mesh import split_rows
+from lm_core.mesh import look_up, split_rows
 from lm_core.model import Head, Inputs, Mode, Output, Statistics
 from moe_lm.attention.layer import Attention
 from moe_lm.config import TransformerConfig
@@ -41,7 +41,7 @@ class Transformer(nn.Module):
         head = embedding if config.tie_embeddings else self.param("head", *table)
         block = nn.remat(Block, static_argnums=(3,)) if config.remat and mode.training else Block
 
-        x = split_rows(embedding[inputs.tokens].astype(jnp.float32))
+        x = split_rows(look_up(embedding, inputs.tokens).astype(jnp.float32))
         router_losses, statistics = [], []
         for layer in range(config.num_layers):
             x, router_loss, layer_statistics = block(config, name=f"layer_{layer}")(x, inputs, mode)
