@@ -101,11 +101,12 @@ def test_top_k_and_top_p_keep_what_a_sort_keeps():
         assert set(draw_many(scores, keys, Sampling(top_k=top_k, top_p=top_p).rule).tolist()) == set(expected)
 
 
-@pytest.mark.parametrize("window", [None, 24])
+@pytest.mark.parametrize("window", [None, 36])
 def test_the_cache_grows_and_no_write_is_clamped(moe_run, monkeypatch, window):
-    monkeypatch.setattr(decoding, "MIN_CACHE", 4)
-    monkeypatch.setattr(sampling, "MIN_WIDTH", 4)
-    model = dataclasses.replace(with_random_weights(moe_run, tiny(sliding_window=window)), stop_ids=(99,))
+    monkeypatch.setattr(decoding, "MIN_CACHE", 16)  # 32 slots at first, for 16 + 40 tokens.
+    model = dataclasses.replace(
+        with_random_weights(moe_run, tiny(sliding_window=window, num_experts=1)), stop_ids=(99,)
+    )
     assert model.sample("ba", max_tokens=40, temperature=0).samples[0].token_ids == greedy_without_a_cache(
         model, "ba", 40
     )

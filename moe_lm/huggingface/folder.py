@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from etils import epath
 
 from lm_core.errors import UserError
+from lm_core.runs.folder import is_run
 from moe_lm.config import TransformerConfig
 from moe_lm.huggingface.settings import context_length, read_settings
 from moe_lm.huggingface.tensors import Tensor, find_tensors, read_json
@@ -33,7 +34,7 @@ class Pretrained:
 
 
 def is_pretrained(folder: epath.Path) -> bool:
-    return (folder / "config.json").exists() and "format_version" not in read_json(folder / "config.json")
+    return (folder / "config.json").exists() and not is_run(folder)
 
 
 def is_hub_id(name: str) -> bool:
