@@ -1,0 +1,64 @@
+"""Syntax or topic? Mutual information, in bits, between a token's first expert and the token or its domain.
+
+Estimates from counts are too high: a token seen once seems to decide its expert. So each comes with the same estimate
+after a shuffle that breaks the link in question and no other.
+"""
+
+import numpy as np
+from jaxtyping import Int, Integer
+
+SHUFFLES = 10
+
+Labels = Integer[np.ndarray, " tokens"]
+Estimate = dict[str, float]
+
+
+def entropy(labels: Labels) -> float:
+    counts = np.unique(labels, return_counts=True)[1]
+    return float(np.sum(counts / len(labels) * np.log2(len(labels) / counts)))
+
+
+def pair(first: Labels, second: Labels) -> Labels:
+    """One label for each combination."""
+    return first.astype(np.int64) * (int(second.max()) + 1) + second
+
+
+def shuffle_within(groups: Labels, rng: np.random.Generator) -> Int[np.ndarray, " tokens"]:
+    """A random permutation that moves nothing out of its group."""
+    mixed, permutation = rng.permutation(len(groups)), np.empty(len(groups), np.int32)
+    permutation[np.argsort(groups, kind="stable")] = mixed[np.argsort(groups[mixed], kind="stable")]
+    return permutation
+
+
+class Information:
+    """I(expert; about | given), for any layer's experts."""
+
+    def __init__(self, about: Labels, given: Labels | None = None) -> None:
+        self.given = np.zeros(len(about), np.uint8) if given is None else given
+        self.both = pair(self.given, about)
+        self.given_entropy = entropy(self.given)
+        self.uncertainty = _tidy(entropy(self.both) - self.given_entropy)
+        """H(about | given): what is left to tell."""
+        # A shuffle across groups would also break the link with `given`, and overstate the bias.
+        rng = np.random.default_rng(0)
+        self.shuffles = [shuffle_within(self.given, rng) for _ in range(SHUFFLES)]
+
+    def __call__(self, experts: Labels) -> Estimate:
+        # I(E; A | G) = H(A | G) + H(E, G) - H(E, A, G), and the shuffles change only the last term.
+        with_given = entropy(pair(self.given, experts))
+        bits, *shuffled = (
+            _tidy(self.uncertainty + with_given - entropy(pair(self.both, experts[order])))
+            for order in (slice(None), *self.shuffles)
+        )
+        return {
+            "bits": bits,
+            "shuffled": float(np.mean(shuffled)),
+            "shuffled_std": float(np.std(shuffled, ddof=1)),
+            "excess": bits - float(np.mean(shuffled)),
+            "ceiling": min(self.uncertainty, _tidy(with_given - self.given_entropy)),
+        }
+
+
+def _tidy(bits: float) -> float:
+    """A difference of entropies that should be 0 is so exactly."""
+    return abs(round(bits, 12))

@@ -1,0 +1,62 @@
+"""Draws the report. Charts are HTML and SVG, so the browser's fonts set every name and autoescape covers them all."""
+
+import math
+from typing import Any
+
+GENERATOR = "Written by octavo routing"
+
+# Okabe and Ito's colours with grey for black, and Paul Tol's bright ones. Both were designed for the colour-blind.
+EXPERT_COLOURS = ["#e69f00", "#56b4e9", "#009e73", "#f0e442", "#0072b2", "#d55e00", "#cc79a7", "#dddddd"]
+DOMAIN_COLOURS = ["#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377", "#bbbbbb"]
+MOST_BARS = 112
+"""Past this many bars in a chart, or past the domains' colours, shares are drawn as a heat map."""
+
+
+def render_page(title: str, figures: dict[str, Any], shown: list[int], excerpts: dict[str, Any]) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("moe_lm.analysis"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
+    environment.filters.update(percent=percent, bits=bits, heat=heat, thousands="{:,}".format)
+    environment.globals.update(ticks=ticks)
+    domains = figures["domains"]
+    colours = dict(zip(domains, DOMAIN_COLOURS, strict=False)) if len(domains) <= len(DOMAIN_COLOURS) else {}
+    return environment.get_template("page.html").render(
+        figures,
+        title=title,
+        generator=GENERATOR,
+        shown=[figures["layers"][layer] for layer in shown],
+        excerpts=excerpts,
+        expert_colours=EXPERT_COLOURS,
+        domain_colours=colours,
+        draw_bars=colours and figures["num_experts"] * max(3.5, len(domains)) <= MOST_BARS,
+    )
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return "n/a" if share is None else f"{share:.{digits}%}"
+
+
+def bits(value: float, digits: int = 3) -> str:
+    return f"{value:z.{digits}f}"
+
+
+def ticks(largest: float) -> list[float]:
+    """At most six round numbers, from 0 to `largest` or just past it."""
+    largest = max(largest, 0.01)
+    power = 10 ** math.floor(math.log10(largest / 5))
+    step = next(size * power for size in (1, 2, 5, 10) if 5 * size * power >= largest)
+    return [round(step * count, 10) for count in range(math.ceil(largest / step - 1e-9) + 1)]
+
+
+def heat(times_uniform: float) -> str:
+    """White at an even share, full blue at a quarter of it, and full orange at four times it."""
+    strength = math.log2(min(max(times_uniform, 0.25), 4)) / 2
+    full = (179, 88, 6) if strength > 0 else (33, 102, 172)
+    return "#" + bytes(round(247 + abs(strength) * (channel - 247)) for channel in full).hex()

@@ -1,0 +1,89 @@
+"""The routing report: figures for every layer, and a page that shows some layers in detail."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lm_core.data.spelling import label
+from lm_core.errors import UserError, require
+from lm_core.model import ModelConfig
+from lm_core.settings import Settings
+from lm_core.trained import Trained
+from moe_lm.analysis.excerpts import excerpt
+from moe_lm.analysis.page import render_page
+from moe_lm.analysis.routes import Domain, collect_routes, middle_windows, spread_windows
+from moe_lm.analysis.statistics import routing_figures
+from moe_lm.config import TransformerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(Settings):
+    layers: tuple[int, ...] | Literal["all"] = ()
+    """The layers whose shares, text and tokens the page shows: numbers from 0, or all. By default the first, middle
+    and last. The figures cover every layer."""
+    max_tokens: int = 50_000
+    """The most tokens read from a domain, in evenly spaced windows."""
+    excerpt_tokens: int = 300
+    """Tokens of each domain that the page quotes, in colour."""
+    batch_size: int | None = None
+    """Windows routed at once."""
+
+    def validate(self) -> None:
+        self.require_nonnegative("excerpt_tokens")
+        require(self.max_tokens > 1, f"max_tokens must be at least 2, not {self.max_tokens}.")
+
+    def shown_layers(self, config: ModelConfig) -> list[int]:
+        count = _with_experts(config).num_layers
+        chosen = range(count) if self.layers == "all" else self.layers or (0, (count - 1) // 2, count - 1)
+        for layer in chosen:
+            require(-count <= layer < count, f"This model has no layer {layer}. Choose from 0 to {count - 1}.")
+        return sorted({layer % count for layer in chosen})
+
+
+@dataclass(frozen=True, repr=False)
+class RoutingReport:
+    figures: dict[str, Any]
+    """What `octavo routing --json` prints."""
+    layers: list[int]
+    """Those that the page shows in detail."""
+    excerpts: dict[str, list[dict[str, Any]]]
+
+    def html(self, title: str) -> str:
+        """One page that needs no other file."""
+        return render_page(title, self.figures, self.layers, self.excerpts)
+
+
+def report_routing(
+    model: Trained,
+    domains: dict[str, Domain],
+    options: ReportOptions,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> RoutingReport:
+    config, tokenizer, shown = _with_experts(model.config), model.tokenizer, options.shown_layers(model.config)
+    max_tokens, excerpt_tokens, batch_size = options.max_tokens, options.excerpt_tokens, options.batch_size
+    starts = {name: spread_windows(domain.split, model.seq_len, max_tokens) for name, domain in domains.items()}
+    done = 0
+
+    def on_windows(count: int) -> None:
+        nonlocal done
+        on_progress(done := done + count, sum(map(len, starts.values())))
+
+    routes, excerpts, sizes = {}, {}, {}
+    for name, domain in domains.items():
+        sample = collect_routes(model, domain, starts[name], batch_size, on_windows)
+        require(sample.experts.max() < config.num_experts, "The router chose an expert that the model does not have.")
+        routes[name] = sample.select((sample.tokens != tokenizer.end_id).nonzero()[0][:max_tokens])
+        middle = collect_routes(model, domain, middle_windows(domain.split, model.seq_len, excerpt_tokens), batch_size)
+        excerpts[name] = excerpt(middle.select(slice(excerpt_tokens + 1)), tokenizer, shown) if excerpt_tokens else []
+        available = len(domain.split.stream) - domain.split.documents
+        sizes[name] = {"tokens": len(routes[name].tokens), "available_tokens": available, "id": domain.id}
+    figures = routing_figures(routes, config.num_experts, functools.cache(functools.partial(label, tokenizer)))
+    return RoutingReport({"domains": sizes, **figures}, shown, excerpts)
+
+
+def _with_experts(config: ModelConfig) -> TransformerConfig:
+    if isinstance(config, TransformerConfig) and config.num_experts > 1:
+        return config
+    kind = "a dense transformer" if isinstance(config, TransformerConfig) else "not a transformer"
+    raise UserError(f"This model is {kind}, so it has no routing. Pass one trained with model.num_experts above 1.")

@@ -1,0 +1,68 @@
+"""`octavo routing`"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import OmitArgPrefixes, UseAppendAction, arg
+
+from lm_core.errors import require
+from moe_lm.analysis import ReportOptions
+from moe_lm.analysis.page import bits, percent
+from octavo.analysis import model_name, routing_report
+from octavo.commands import terminal
+from octavo.commands.flags import ModelFlags, parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(ModelFlags):
+    """Report what each expert is used for, as one HTML page that works offline."""
+
+    data: Annotated[UseAppendAction[tuple[tuple[str, ...], ...]], arg(metavar="NAME=PATH [NAME=PATH ...]")] = ()
+    """Kinds of text to compare; by default the run's validation text. A path may end in settings for reading it:
+    maths=gsm8k.jsonl,field=question. They are field, format and encoding."""
+    out: str | None = None
+    """A folder for index.html, or an .html file. By default routing/, and with --json no page."""
+    options: OmitArgPrefixes[ReportOptions] = field(default_factory=ReportOptions)
+
+
+def main(arguments: list[str]) -> None:
+    flags = parse(Flags, "routing", arguments)
+    data = name_domains([entry for entries in flags.data for entry in entries])
+    out, model = flags.out or (None if flags.json else "routing"), flags.load()
+    with terminal.progress_bar("Routing") as on_progress:
+        report = routing_report(
+            model, data, out=out, title=model_name(flags.model), on_progress=on_progress, **vars(flags.options)
+        )
+    if flags.json:
+        terminal.print_json(report.figures)
+        return
+    has_topic = report.figures["domain_entropy_given_token"] > 0
+    terminal.print_table(
+        ("layer", "entropy", "syntax", "topic", "same expert as before", "shuffled"),
+        (
+            (
+                str(layer["layer"]),
+                bits(layer["entropy"]),
+                bits(layer["information"]["token"]["excess"]),
+                bits(layer["information"]["domain_given_token"]["excess"]) if has_topic else "n/a",
+                percent(layer["repeats"]["first_choice"]["rate"]),
+                percent(layer["repeats"]["first_choice"]["shuffled"]),
+            )
+            for layer in report.figures["layers"]
+        ),
+    )
+    terminal.say("Of the first expert, in bits. Syntax and topic are the excess over a shuffled baseline.")
+
+
+def name_domains(entries: list[str]) -> dict[str, str]:
+    """A path with no name is named after its file."""
+    data = {}
+    for entry in entries:
+        name, _, path = entry.partition("=")
+        if "=" not in entry or name.endswith((",field", ",format", ",encoding")) or "/" in name or Path(entry).exists():
+            name, path = Path(entry.partition(",")[0]).stem, entry
+        require(name and path, f"--data takes NAME=PATH, not {entry!r}.")
+        require(name not in data, f"--data has two domains named {name!r}. Rename one, or join them with a glob.")
+        data[name] = path
+    return data
