@@ -1,4 +1,4 @@
-"""A small mixture of experts on Tiny Shakespeare, by character. The text is from Andrej Karpathy's char-rnn."""
+"""A small transformer on Tiny Shakespeare, by character. The text is from Andrej Karpathy's char-rnn."""
 
 from octavo import Config, DataConfig, OptimizerConfig, TransformerConfig
 
@@ -10,7 +10,8 @@ TINY_SHAKESPEARE = (
 
 def get_config() -> Config:
     return Config(
-        model=TransformerConfig(dim=96, num_layers=3, num_heads=4, num_kv_heads=2, expert_dim=128),
+        # Dense: on 1 MB of text, 8 experts take longer to reach the same loss.
+        model=TransformerConfig(dim=96, num_layers=3, num_experts=1, expert_dim=256, rope_base=1000, init_std=0.05),
         # The first 90% trains and the rest validates, as in nanoGPT, so that the losses compare.
         data=DataConfig(
             path=TINY_SHAKESPEARE,
@@ -21,9 +22,10 @@ def get_config() -> Config:
             test_fraction=0,
         ),
         optimizer=OptimizerConfig(
-            name="muon", learning_rate=8e-3, schedule="wsd", warmup=0.02, cooldown=0.6, weight_decay=0.1
+            name="muon", learning_rate=8e-3, schedule="wsd", warmup=0.02, cooldown=0.8, weight_decay=0.1
         ),
-        steps=1200,
+        steps=2200,
         batch_size=16,
-        eval_every=400,
+        eval_every=750,
+        eval_tokens=120_000,  # All of it.
     )

@@ -9,6 +9,7 @@ import jax
 from jaxtyping import Array, Float
 
 import octavo
+from lm_core.mesh import top_k
 from lm_core.model import Inputs, Mode
 from moe_lm.layers import Linear
 from moe_lm.routers import Router, RouterLayer, Routing, expert_load, mean_over_tokens
@@ -23,7 +24,7 @@ class Noisy(Router):
         logits = Linear(layer.num_experts, layer.init_std)(x)
         if mode.training:
             logits += self.noise * jax.random.normal(layer.make_rng("router"), logits.shape)
-        chosen, experts = jax.lax.top_k(logits, layer.top_k)
+        chosen, experts = top_k(logits, layer.top_k)
 
         load = expert_load(experts, layer.num_experts, inputs)
         balance = layer.num_experts * (load * mean_over_tokens(jax.nn.softmax(logits), inputs)).sum()

@@ -10,10 +10,12 @@ from lm_core.training.loop import Observer
 from lm_core.training.optimizer import OptimizerConfig
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
+from octavo.analysis import neighbours, plot_embeddings, routing_report
 from octavo.comparison.files import save_comparison
 from octavo.comparison.rows import compare
 from octavo.config_files import load_config
 from octavo.evaluation import evaluate
+from octavo.exporting import export
 from octavo.model import Model, load
 from octavo.preparation import prepare
 from octavo.sizing import dry_run
@@ -40,10 +42,14 @@ __all__ = [
     "dry_run",
     "evaluate",
     "evaluate_tasks",
+    "export",
     "join_hosts",
     "load",
     "load_config",
+    "neighbours",
+    "plot_embeddings",
     "prepare",
+    "routing_report",
     "save_comparison",
     "sweep",
     "train",

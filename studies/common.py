@@ -20,14 +20,14 @@ BLIMP = "data/tasks/blimp"
 
 
 def small_transformer() -> octavo.Config:
-    """Half an epoch of English, so that no model wins by resisting overfitting."""
+    """A third of an epoch of English, so that no model wins by resisting overfitting."""
     return octavo.Config(
-        model=octavo.TransformerConfig(dim=64, expert_dim=128, num_layers=2, rope_base=1000, init_std=0.05),
+        model=octavo.TransformerConfig(dim=48, expert_dim=96, num_layers=2, rope_base=1000, init_std=0.05),
         data=octavo.DataConfig(path=(PROSE, WIKIPEDIA), vocab_size=512, seq_len=64),
         optimizer=octavo.OptimizerConfig(
-            learning_rate=6e-3, schedule="wsd", warmup=0.05, cooldown=0.6, weight_decay=0.1
+            learning_rate=8e-3, schedule="wsd", warmup=0.05, cooldown=0.6, weight_decay=0.1
         ),
-        steps=800,
+        steps=600,
         batch_size=16,
         log_every=50,
         eval_every=10_000,

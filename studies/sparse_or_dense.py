@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from octavo import Config, Sweep
 from studies import common
 
-DENSE_STEPS = {32: 1100, 64: 1100, 96: 1100}
-"""For each width, the steps that the dense model takes in the time of the sparse one's 800, on 2 CPU cores."""
+DENSE_STEPS = {16: 800, 32: 800, 64: 800}
+"""For each width, the steps that the dense model takes in the time of the sparse one's 600, on 2 CPU cores."""
 
 
 def get_config() -> Config:

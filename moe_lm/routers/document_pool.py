@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lm_core.errors import require
+from lm_core.mesh import top_k
 from lm_core.model import Inputs, Mode
 from moe_lm.routers.interface import RouterLayer, Routing, sum_so_far
 from moe_lm.routers.top_k import TopK
@@ -28,6 +29,6 @@ class DocumentPool(TopK):
             f"model.router.pool_size={self.pool_size} must be from model.top_k to model.num_experts.",
         )
         logits = self.logits(layer, x)
-        _, pool = jax.lax.top_k(sum_so_far(layer, "favour", jax.nn.softmax(logits), inputs, mode), self.pool_size)
+        _, pool = top_k(sum_so_far(layer, "favour", jax.nn.softmax(logits), inputs, mode), self.pool_size)
         in_pool = jax.nn.one_hot(pool, layer.num_experts, dtype=bool).any(axis=-2)
         return self.choose(logits, layer.top_k, inputs, ranking=jnp.where(in_pool, logits, -jnp.inf))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from lm_core.mesh import top_k
 from lm_core.model import Inputs, Mode
 from moe_lm.layers import Linear
 from moe_lm.routers.interface import Router, RouterLayer, Routing, expert_load, mean_over_tokens
@@ -36,7 +37,7 @@ class TopK(Router):
         ranking: Float[Array, "batch length experts"],
     ) -> Routing:
         """The k experts that rank highest, weighted by a softmax over their logits."""
-        _, experts = jax.lax.top_k(ranking, k)
+        _, experts = top_k(ranking, k)
         log_probabilities = jax.nn.log_softmax(logits)
         chosen = jnp.take_along_axis(log_probabilities, experts, axis=-1)
         # A lone expert's weight is always 1. As p / stop_gradient(p) it still gives the router a gradient.

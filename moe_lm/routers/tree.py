@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lm_core.errors import require
+from lm_core.mesh import top_k
 from lm_core.model import Inputs, Mode
 from moe_lm.layers import Linear
 from moe_lm.routers.interface import Router, RouterLayer, Routing, expert_load, mean_over_tokens
@@ -33,7 +34,7 @@ class Tree(Router):
         nodes = Linear(leaves - 1, layer.init_std, name="nodes")(x)
         right = jax.nn.sigmoid(nodes)
         soft, hard = _leaf_probabilities(right), _leaf_probabilities((nodes > 0).astype(jnp.float32))
-        weights, experts = jax.lax.top_k(soft if mode.training else hard, self.experts_per_token(leaves, 1, mode))
+        weights, experts = top_k(soft if mode.training else hard, self.experts_per_token(leaves, 1, mode))
 
         entropy = mean_over_tokens((jax.nn.softplus(nodes) - nodes * right).mean(axis=-1), inputs)
         load = expert_load(hard.argmax(axis=-1, keepdims=True), leaves, inputs)

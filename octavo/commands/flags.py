@@ -40,6 +40,8 @@ class ModelFlags:
     """latest, best or a step's number."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """Precision to compute in, in place of the model's own."""
+    kernel: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    """Whose grouped matmul and attention to use; "cpu" runs anywhere."""
     seq_len: int | None = None
     """Tokens in a scoring window. By default a run's own, and an imported model's context up to 2,048."""
     config: str | None = None
@@ -50,5 +52,11 @@ class ModelFlags:
     def load(self, **options: Any) -> octavo.Model:
         join_hosts()
         return octavo.load(
-            self.model, step=self.step, dtype=self.dtype, seq_len=self.seq_len, config=self.config, **options
+            self.model,
+            step=self.step,
+            dtype=self.dtype,
+            kernel=self.kernel,
+            seq_len=self.seq_len,
+            config=self.config,
+            **options,
         )
