@@ -21,6 +21,8 @@ from lm_core.trained import Trained
 MAX_ROWS = 64
 MAX_PROMPT_TOKENS = 8192
 """A device holds at most this many samples, and prompt tokens, at once."""
+LONGEST_PROMPT = {"cpu": 16_384}
+"""Prefill is one pass, and on a CPU its memory grows with the square of this. Accelerators take 8 times as many."""
 MIN_WIDTH = 16
 STREAMING_CHUNK = 4
 
@@ -70,7 +72,7 @@ def generate(model: Trained, prompts: Sequence[str], sampling: Sampling, on_text
     """One sample for each prompt."""
     require(prompts, "Ask for at least one sample.")
     tokenizer, devices = model.tokenizer, model.mesh.size
-    encoded = {prompt: tokenizer.encode_prompt(prompt) for prompt in set(prompts)}
+    encoded = {prompt: _encode(tokenizer, prompt) for prompt in set(prompts)}
     stop_ids = model.stop_ids or (tokenizer.end_id,)
     writers = [Writer(tokenizer, encoded[prompt], stop_ids) for prompt in prompts]
     most_rows = min(MAX_ROWS, max(1, MAX_PROMPT_TOKENS // bucket(max(map(len, encoded.values())))))
@@ -90,6 +92,13 @@ def generate(model: Trained, prompts: Sequence[str], sampling: Sampling, on_text
                     on_text(number, text)
     speed = sum(len(writer.ids) for writer in writers) / (clock() - started)
     return Generation([writer.sample() for writer in writers], speed)
+
+
+def _encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    require(prompt == prompt.encode(errors="ignore").decode(), "A prompt holds bytes that are not UTF-8. Convert it.")
+    ids, limit = tokenizer.encode_prompt(prompt), LONGEST_PROMPT.get(jax.default_backend(), 131_072)
+    require(len(ids) <= limit, f"A prompt has {len(ids):,} tokens, and the limit here is {limit:,}. Shorten it.")
+    return ids
 
 
 class Writer:

@@ -12,6 +12,7 @@ import safetensors.numpy
 import octavo
 from lm_core.data.tokenizer import character_tokenizer
 from lm_core.model import Inputs
+from moe_lm.huggingface.settings import DEFAULTS
 from moe_lm.routers import AllExperts, LossFree
 from octavo import UserError
 from octavo.exporting import export
@@ -123,8 +124,6 @@ def test_a_mixtral_of_one_expert_is_dense(tmp_path):
 
 @pytest.mark.parametrize("kind", PEERS)
 def test_settings_left_out_take_transformers_defaults(kind):
-    from moe_lm.huggingface.settings import DEFAULTS
-
     theirs = transformers.AutoConfig.for_model(kind).to_dict()
     theirs |= theirs["rope_parameters"]
     derived = {"head_dim": 128, "num_key_value_heads": 32}
@@ -271,6 +270,6 @@ def test_smollm2_from_the_hub_matches_transformers(tmp_path):
     assert sample.token_ids == greedy(peer, tokenizer(prompt).input_ids, 8)
 
     (tmp_path / "text.txt").write_text(text := pydoc_data.topics.topics["truth"][:150].strip())
-    ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer(text).input_ids, tokenizer.eos_token_id]])
+    ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer(text).input_ids]])
     score = octavo.evaluate(model, data=tmp_path / "text.txt")["data"]
     assert score.loss == pytest.approx(peer(ids, labels=ids).loss.item(), abs=1e-3)

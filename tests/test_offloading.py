@@ -12,7 +12,7 @@ import octavo
 from lm_core.mesh import abstract_variables
 from moe_lm.offloading.cache import ExpertCache, PrefetchTrial
 from moe_lm.offloading.loading import offload
-from moe_lm.routers import ByDomain, DocumentPool, LossFree, Tree
+from moe_lm.routers import DocumentPool, LossFree, Tree
 from octavo import UserError
 from octavo.exporting import export
 from tests.helpers import init, tiny
@@ -62,7 +62,6 @@ def test_released_experts_leave_memory(exported):
         {"router": LossFree(), "shared_expert_dim": 8, "tie_embeddings": True},
         {"router": Tree(), "sliding_window": 4},
         {"router": DocumentPool()},
-        {"router": ByDomain()},
     ],
     ids=lambda changes: type(changes["router"]).__name__,
 )

@@ -86,9 +86,10 @@ def test_the_seed_decides_the_samples_and_names_end(mlp_run):
     assert all(sample.token_ids.index(mlp_run.tokenizer.end_id) == len(sample.text) for sample in first)
 
 
-def test_a_prompt_outside_the_vocabulary_is_refused(mlp_run):
-    with pytest.raises(UserError, match="'Ω'"):
-        mlp_run.sample("baΩ")
+def test_a_prompt_that_cannot_be_continued_is_refused(mlp_run):
+    for prompt, cause in (("baΩ", "'Ω'"), ("ba\udcff", "not UTF-8"), ("a" * 20_000, "20,001 tokens")):
+        with pytest.raises(UserError, match=cause):
+            mlp_run.sample(prompt)
 
 
 def test_top_k_and_top_p_keep_what_a_sort_keeps():

@@ -59,6 +59,17 @@ def test_padding_changes_neither_losses_nor_expert_counts():
     assert_close(measure(packed([row + [PADDING] * 100 for row in rows])), measure(packed(rows)))
 
 
+def test_a_shared_expert_adds_a_dense_block_to_the_routed_result():
+    config, dense = tiny(num_layers=1, shared_expert_dim=24), tiny(num_layers=1, num_experts=1)
+    params, inputs = jax.tree.map(np.array, init(config)["params"]), random_batch(2, 8).inputs
+    experts = params["layer_0"]["experts"]
+    experts["down"][:] = 0
+    block = {**params["layer_0"], "experts": {name: experts[f"shared_{name}"] for name in ("gate", "up", "down")}}
+    expected = logits(dense, {"params": {**params, "layer_0": block}}, inputs)
+    assert_close(logits(config, {"params": params}, inputs), expected)
+    assert config.flops_per_token(8) - tiny(num_layers=1).flops_per_token(8) == 6 * 3 * 16 * 24
+
+
 def test_stacked_experts_start_at_the_stated_scale():
     experts = init(TINY)["params"]["layer_0"]["experts"]
     assert np.std(experts["gate"]) == pytest.approx(TINY.init_std, rel=0.05)

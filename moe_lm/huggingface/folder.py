@@ -17,7 +17,7 @@ from moe_lm.huggingface.weights import match_tensors
 
 log = logging.getLogger(__name__)
 
-FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "model*.safetensors*"]
+FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "model*.safetensors*"]
 """What is fetched. Many repositories also hold the same weights in other formats."""
 
 PENALTIES = ("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "min_new_tokens")

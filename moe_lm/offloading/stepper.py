@@ -3,6 +3,7 @@
 import resource
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -61,15 +62,22 @@ class Stepper:
 
     def report(self) -> dict[str, Any]:
         experts = self.experts
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return {
             "experts_per_layer": experts.size,
             "hit_rate": experts.hits / max(1, experts.hits + experts.misses),
             "hits": experts.hits,
             "misses": experts.misses,
             "prefetched": experts.prefetched,
-            "peak_memory_bytes": (self.mesh.devices.item().memory_stats() or {}).get("peak_bytes_in_use", resident),
+            "peak_memory_bytes": (self.mesh.devices.item().memory_stats() or {}).get("peak_bytes_in_use")
+            or _peak_resident(),
         }
+
+
+def _peak_resident() -> int:
+    """On Linux, `getrusage` would include the memory of the process that started this one."""
+    if sys.platform == "linux":
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _distinct(choices: Array) -> list[int]:
