@@ -10,6 +10,7 @@ import jax
 from jaxtyping import PyTree
 
 from lm_core.config import Config
+from lm_core.data.config import LEARNED_TOKENIZERS
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.loss import chunk_tokens
 from lm_core.training.step import abstract_state
@@ -87,10 +88,13 @@ def _vocabulary(config: Config) -> tuple[int, list[str]]:
     data = config.data
     if config.model.vocab_size:
         return config.model.vocab_size, []
-    for name in (data.path, data.tokenizer):  # A prepared corpus brings its own tokenizer.
-        path = Path(str(name)).expanduser()
-        if (path / "tokenizer.json").is_file():
-            return Tokenizer.load(path).vocab_size, []
+    # A prepared corpus brings its own tokenizer.
+    files = [Path(data.paths[0], "tokenizer.json")]
+    if data.tokenizer not in LEARNED_TOKENIZERS:
+        files += [Path(data.tokenizer, "tokenizer.json"), Path(data.tokenizer)]
+    for file in map(Path.expanduser, files):
+        if file.is_file():
+            return Tokenizer.load(file.parent, file.name).vocab_size, []
     if data.tokenizer == "byte":
         return BYTE_TOKENS, []
     if data.tokenizer == "bpe":

@@ -1,14 +1,16 @@
-"""Dispatch and the grouped matmul, against the paper's formula as a plain loop."""
+"""Dispatch and each platform's grouped matmul, against the paper's formula as a plain loop."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moe_lm.experts import cpu, gpu, tpu
 from moe_lm.experts.dispatch import dispatch
 from moe_lm.experts.swiglu import Experts
-from moe_lm.kernels import expert_kernel
-from tests.helpers import TINY, assert_close
+from tests.helpers import assert_close
 
 DIM, HIDDEN = 8, 12
 
@@ -21,8 +23,12 @@ def plain_loop(x, choices, weights, experts):
     return y
 
 
-def sparse(x, choices, weights, experts):
-    return dispatch(x, choices, weights, experts, expert_kernel(TINY))
+SPARSE = {kernel: functools.partial(dispatch, kernel=kernel.grouped_swiglu) for kernel in (cpu, gpu, tpu)}
+
+
+@pytest.fixture(params=[cpu, gpu, tpu], ids=["cpu", "gpu", "tpu"])
+def sparse(request):
+    return SPARSE[request.param]
 
 
 @jax.jit(static_argnums=0)
@@ -31,23 +37,23 @@ def value_and_gradients(layer, x, choices, weights, experts):
     return y, pullback(jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape))
 
 
-def random_case(seed, tokens, num_experts, k, skew):
+def random_case(seed, tokens, num_experts, k, skew, dim=DIM, hidden=HIDDEN):
     rng = np.random.default_rng(seed)
     preference = rng.normal(size=(tokens, num_experts)) + skew * rng.normal(size=num_experts)
-    shapes = (HIDDEN, DIM), (HIDDEN, DIM), (DIM, HIDDEN)
+    shapes = (hidden, dim), (hidden, dim), (dim, hidden)
     experts = Experts(*(0.3 * rng.normal(size=(num_experts, *shape)).astype(np.float32) for shape in shapes))
-    x, weights = rng.normal(size=(tokens, DIM)).astype(np.float32), rng.random((tokens, k), np.float32)
+    x, weights = rng.normal(size=(tokens, dim)).astype(np.float32), rng.random((tokens, k), np.float32)
     return x, np.argsort(preference)[:, :k].astype(np.int32), weights, experts
 
 
-@pytest.mark.parametrize(("tokens", "num_experts", "k"), [(1, 8, 2), (37, 5, 1), (150, 8, 2), (700, 4, 3), (40, 3, 3)])
-def test_any_routing_matches_the_plain_loop(tokens, num_experts, k):
+@pytest.mark.parametrize(("tokens", "num_experts", "k"), [(1, 8, 2), (37, 20, 1), (150, 8, 2), (700, 4, 3), (40, 3, 3)])
+def test_any_routing_matches_the_plain_loop(sparse, tokens, num_experts, k):
     for seed, skew in enumerate([0, 0, 1, 1, 3, 100]):
         case = random_case(seed, tokens, num_experts, k, skew)
         assert_close(value_and_gradients(sparse, *case), value_and_gradients(plain_loop, *case), 1e-4)
 
 
-def test_collapsed_routing_leaves_other_experts_exactly_zero_gradient():
+def test_collapsed_routing_leaves_other_experts_exactly_zero_gradient(sparse):
     x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
     choices[:] = [0, 1]
     result = value_and_gradients(sparse, x, choices, weights, experts)
@@ -57,13 +63,44 @@ def test_collapsed_routing_leaves_other_experts_exactly_zero_gradient():
         assert not gradient[2:].any()
 
 
-def test_choices_that_are_elsewhere_add_nothing():
+def test_choices_that_are_elsewhere_add_nothing(sparse):
     x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
-    case = x, 2 * choices - 3, weights, experts
-    assert_close(value_and_gradients(sparse, *case), value_and_gradients(plain_loop, *case), 1e-4)
+    for elsewhere in (2 * choices - 3, choices + 8):
+        case = x, elsewhere, weights, experts
+        assert_close(value_and_gradients(sparse, *case), value_and_gradients(plain_loop, *case), 1e-4)
 
 
-def test_an_expert_that_nobody_chose_is_never_computed():
+def test_tpu_tiles_may_overhang_the_matrices(monkeypatch):
+    monkeypatch.setattr(tpu, "TILE_BYTES", 512)
+    x, *rest = random_case(0, 100, 3, 2, 1, dim=136, hidden=264)
+    actual, expected = (value_and_gradients(layer, x / 4, *rest) for layer in (SPARSE[tpu], plain_loop))
+    for ours, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize(("num_experts", "k", "shards"), [(8, 2, 1), (64, 8, 1), (8, 2, 8), (64, 8, 8)])
+def test_the_gpu_computes_little_more_than_the_chosen_rows(num_experts, k, shards, monkeypatch):
+    computed, widen = [], gpu.widen
+
+    def counting_widen(x, weights, *rest):
+        jax.debug.callback(lambda _: computed.append(len(x)), x[0, 0])
+        return widen(x, weights, *rest)
+
+    monkeypatch.setattr(gpu, "widen", counting_widen)
+    monkeypatch.setattr("moe_lm.experts.swiglu.widen", counting_widen)
+    tokens, local = 8192, num_experts // shards
+    layer = jax.jit(functools.partial(SPARSE[gpu], all_experts=num_experts))
+    for skew, spare in ((0, 0.25), (0.3, 0.5), (100, 1.5)):
+        x, choices, weights, experts = random_case(0, tokens, num_experts, k, skew)
+        computed.clear()
+        layer(x, choices, weights, jax.tree.map(lambda stack: stack[:local], experts)).block_until_ready()
+        jax.effects_barrier()
+        chosen, even = np.sum(choices < local), tokens * k / shards
+        assert chosen <= sum(computed) <= max(chosen, even) + spare * even
+
+
+@pytest.mark.parametrize("sparse", [cpu, tpu], indirect=True)
+def test_an_expert_that_nobody_chose_is_never_computed(sparse):
     x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
     choices[:] = [2, 5]
     for matrices in experts:
@@ -73,7 +110,7 @@ def test_an_expert_that_nobody_chose_is_never_computed():
     )
 
 
-def test_bfloat16_keeps_float32_weight_gradients():
+def test_bfloat16_keeps_float32_weight_gradients(sparse):
     x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
     y, (_, _, gradients) = value_and_gradients(sparse, x.astype(jnp.bfloat16), choices, weights, experts)
     expected_y, (_, _, expected) = value_and_gradients(plain_loop, x, choices, weights, experts)
