@@ -67,8 +67,8 @@ def _time_matmul(dtype: np.dtype) -> float:
     with jax.set_mesh(None):
         a, b = map(jnp.asarray, np.random.default_rng(0).random((2, size, size), np.float32).astype(dtype))
         multiply = jax.jit(functools.partial(contract, "ri,oi->ro"))
-        seconds = timeit.repeat(lambda: multiply(a, b).block_until_ready(), timer=clock, number=3, repeat=4)
-    return 3 * 2 * size**3 / min(seconds)
+        seconds = timeit.repeat(lambda: multiply(a, b).block_until_ready(), timer=clock, number=2, repeat=3)
+    return 2 * 2 * size**3 / min(seconds)
 
 
 def _cores() -> int:

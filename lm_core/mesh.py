@@ -24,12 +24,14 @@ from lm_core.settings import Settings
 
 AXES = ("data", "fsdp", "expert")
 ROWS = P(AXES)
+MAX_DEFAULT_EXPERT = 8
+"""The exchange's traffic and buffers grow with this axis, and 8 devices often share a host's fastest links."""
 _AUTO = (AxisType.Auto,) * len(AXES)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MeshConfig(Settings):
-    """Axes left unset share the devices: `expert` takes as many as divide the experts, then `fsdp`, then `data`."""
+    """Unset axes share the devices: `expert` takes up to 8 that divide the experts, then `fsdp`, then `data`."""
 
     data: int | None = None
     """Copies of the whole model, each with its own rows."""
@@ -57,7 +59,8 @@ class MeshConfig(Settings):
             if axis not in sizes:
                 free = max(1, devices // math.prod(sizes.values()))
                 is_last = len(sizes) == len(AXES) - 1 or axis == "data"
-                sizes[axis] = math.gcd(free, limits.get(axis, free if is_last else 1))
+                fitting = divisors(math.gcd(free, limits.get(axis, free if is_last else 1)))
+                sizes[axis] = max(size for size in fitting if axis != "expert" or is_last or size <= MAX_DEFAULT_EXPERT)
         require(
             math.prod(sizes.values()) == devices,
             f"The mesh {sizes} does not fit the {devices} device(s) here. "

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from lm_core.errors import UserError, require
+from moe_lm.attention.flash import MIN_LENGTH
 from moe_lm.attention.plain import causal_attention
 from moe_lm.config import TransformerConfig
 from moe_lm.experts.dispatch import dispatch
@@ -16,24 +17,25 @@ from moe_lm.experts.swiglu import Experts, swiglu
 from moe_lm.kernels import attention_kernel, expert_kernel, platform
 
 LARGEST = 2048
-"""Widths and lengths are the model's own up to here, where every kernel has reached its largest tiles."""
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05}
+"""Widths and lengths are the model's own up to here, where the TPU's kernels have reached their largest tiles."""
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1, "float16": 0.1}
+"""bfloat16's rounding costs the worst row about 0.01, and a wrong row is off by 0.3 or more."""
 OVERRIDE = 'Set model.kernel to "cpu", which runs anywhere: --config.model.kernel=cpu to train, else --kernel=cpu.'
 
 
 @functools.cache
 def check(config: TransformerConfig, seq_len: int) -> dict[str, float]:
     """Each kernel's worst error, in results and gradients. Raises `UserError` if one is wrong or cannot run."""
-    cases: dict[str, Callable[[TransformerConfig, int], float]] = {}
+    cases: dict[str, Callable[[], float]] = {}
     if config.num_experts > 1:
-        cases["grouped matmul"] = _experts_error
+        cases["grouped matmul"] = functools.partial(_experts_error, config)
     if attention_kernel(config) is not causal_attention:
-        cases["attention"] = _attention_error
+        cases["attention"] = functools.partial(_attention_error, config, seq_len)
     errors = {}
     for name, case in cases.items():
         try:
             with jax.set_mesh(None):
-                errors[name] = case(config, min(seq_len, LARGEST))
+                errors[name] = case()
         except Exception as error:  # Compilers and cuDNN refuse in many ways, and the remedy is the same.
             raise UserError(f"The {platform(config)} {name} cannot run here: {error}\n{OVERRIDE}") from error
         require(
@@ -53,12 +55,12 @@ def plain_loop(
     return y
 
 
-def _experts_error(config: TransformerConfig, tokens: int) -> float:
+def _experts_error(config: TransformerConfig) -> float:
     rng, dim, hidden = np.random.default_rng(0), min(config.dim, LARGEST), min(config.expert_dim, LARGEST)
     shapes = (4, hidden, dim), (4, hidden, dim), (4, dim, hidden)
     experts = Experts._make(_normal(rng, shape) * shape[2] ** -0.5 for shape in shapes)
     # Expert 0 is crowded and expert 2 idle. Expert 4 is on another device.
-    choices = np.argsort(rng.normal(size=(tokens, 5)) - np.array([2, 0, -99, 0, 0]))[:, :2].astype(np.int32)
+    choices = np.argsort(rng.normal(size=(LARGEST, 5)) - np.array([2, 0, -99, 0, 0]))[:, :2].astype(np.int32)
     weights = rng.uniform(0.5, 1, choices.shape).astype(np.float32)
 
     def ours(x: Array, experts: Experts, choices: Array, weights: Array) -> Array:
@@ -67,13 +69,15 @@ def _experts_error(config: TransformerConfig, tokens: int) -> float:
     def plain(x: Array, experts: Experts, choices: Array, weights: Array) -> Array:
         return plain_loop(x, choices, weights, experts)
 
-    return _worst_error(ours, plain, (_normal(rng, (tokens, dim)), experts), [(choices, weights)])
+    cases = [(choices, weights), (np.full_like(choices, 4), weights)]
+    return _worst_error(ours, plain, (_normal(rng, (LARGEST, dim)), experts), cases)
 
 
-def _attention_error(config: TransformerConfig, length: int) -> float:
+def _attention_error(config: TransformerConfig, seq_len: int) -> float:
+    length = min(max(seq_len, MIN_LENGTH), LARGEST)
+    window = length // 2 if (config.sliding_window or seq_len) < seq_len else length
     rng, group = np.random.default_rng(0), config.num_heads // config.num_kv_heads
     qkv = tuple(_normal(rng, (2, length, heads, config.head_size)) for heads in (2 * group, 2, 2))
-    window = config.sliding_window or length
     whole = np.tile(np.arange(length, dtype=np.int32), (2, 1))
     packed = whole % np.array([[length // 3 + 1], [length - length // 5]], np.int32)
 

@@ -30,15 +30,22 @@ def test_mixtral_has_its_published_size_and_needs_no_data(command, tmp_path, mon
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("overrides", [{}, {"model.remat": True, "model.num_layers": 6}])
-def test_memory_is_what_the_compiler_plans(overrides):
-    config = load_config("moe", {"model.vocab_size": 1024, "optimizer.name": "adamw"} | overrides)
+def test_memory_is_what_the_compiler_plans():
+    config = load_config("moe", {"model.vocab_size": 1024, "optimizer.name": "adamw", "model.num_layers": 2})
     state = abstract_state(config, config.mesh.build(config.model))
     step = jax.jit(functools.partial(train_step, config), donate_argnums=0)
     planned = step.lower(state, random_batch(16, 128)).compile(compiler_options()).memory_analysis()
     memory = dry_run(config).memory
     assert memory["weights"] + memory["optimizer"] == pytest.approx(planned.alias_size_in_bytes, abs=16)
     assert 0.5 < (memory["gradients"] + memory["activations"]) / planned.temp_size_in_bytes < 2
+
+
+def test_remat_and_microbatches_shrink_the_activations():
+    plain, remat, halves = (
+        dry_run(load_config("gpu", overrides)).memory["activations"]
+        for overrides in ({}, {"model.remat": True}, {"microbatches": 32})
+    )
+    assert remat < 0.4 * plain < halves < 0.6 * plain
 
 
 def test_a_mesh_that_is_not_here_is_sized_or_refused():

@@ -27,7 +27,7 @@ def config_of(model, **settings):
 def build(settings, model):
     """The mesh on as many of the devices as it needs."""
     devices = jax.devices()[: math.prod(settings.given.values())]
-    with mock.patch("jax.devices", lambda: devices), mock.patch("jax.device_count", lambda: len(devices)):
+    with mock.patch("jax.devices", return_value=devices), mock.patch("jax.device_count", return_value=len(devices)):
         return settings.build(model)
 
 
@@ -196,6 +196,11 @@ def test_inference_idles_devices_only_to_split_further(model, hosts, devices, si
 )
 def test_unset_axes_take_the_devices_that_are_left(settings, devices, sizes):
     assert settings.sizes(TINY, devices) == sizes
+
+
+def test_by_default_no_more_than_eight_devices_exchange_tokens():
+    assert MeshConfig().sizes(tiny(num_experts=64), 32) == (1, 4, 8)
+    assert MeshConfig(data=1, fsdp=1).sizes(tiny(num_experts=64), 32) == (1, 1, 32)
 
 
 def test_a_model_that_splits_nothing_is_data_parallel():

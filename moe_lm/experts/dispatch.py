@@ -30,7 +30,7 @@ def dispatch(
     (tokens, k), num_experts = choices.shape, len(experts.gate)
     is_here = ((choices >= 0) & (choices < num_experts)).ravel()
     groups = jnp.where(is_here, choices.ravel(), num_experts)
-    sizes = jnp.bincount(groups, length=num_experts + 1)[:-1]
+    sizes = jnp.sum(groups[None] == jnp.arange(num_experts)[:, None], axis=1)  # `bincount` is a slow scatter.
 
     # Room for the worst routing, so that no token is ever dropped.
     rows = tokens * min(k, num_experts)
