@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from lm_core.errors import require
 from lm_core.model import ModelConfig, Variables
+from lm_core.precision import matmul
 from lm_core.settings import Settings
 
 AXES = ("data", "fsdp", "expert")
@@ -173,6 +174,22 @@ def look_up(table: Float[Array, "vocab dim"], ids: Int[Array, "batch length"]) -
         return jax.lax.all_to_all(columns[jax.lax.all_gather(ids, "fsdp", tiled=True)], "fsdp", 0, 2, tiled=True)
 
     return on_each_device(local, P(None, "fsdp"), ROWS)(table, ids)
+
+
+def linear(x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*rows outputs"]:
+    """`matmul`, for a weight whose columns are split along `fsdp`.
+
+    The compiler would gather the weight even to decode one token. So where the tokens are smaller, they travel.
+    """
+    parts, tokens = axis_size("fsdp"), math.prod(x.shape[:-1]) // device_count()
+    if parts == 1 or x.ndim == 1 or len(x) % device_count() or parts * tokens >= x.shape[-1]:
+        return matmul(x, weight)
+
+    def local(x: Array, columns: Array) -> Array:
+        x = jax.lax.all_to_all(x, "fsdp", x.ndim - 1, 0, tiled=True)
+        return jax.lax.psum_scatter(matmul(x, columns, np.float32), "fsdp", tiled=True).astype(x.dtype)
+
+    return on_each_device(local, ROWS, P(None, "fsdp"))(x, weight)
 
 
 def load_rows(read: Callable[[np.ndarray], PyTree[np.ndarray]], rows: int, mesh: Mesh, axis: int = 0) -> PyTree[Array]:

@@ -19,7 +19,6 @@ from moe_lm.experts.swiglu import Experts
 
 SPLITS = Experts._make([P("expert", "fsdp", None), P("expert", "fsdp", None), P("expert", None, "fsdp")])
 """How a stack of experts is split."""
-EXPERT_AXES = ("expert", "fsdp", None)
 
 
 @functools.partial(jax.jit, static_argnames="kernel")
