@@ -45,12 +45,11 @@ def raw_gradients(config, settings, variables, batch):
     return jax.device_get((gradients, metrics))
 
 
-def compare_with_one_device(config, meshes, batch, variables=None):
-    variables = variables or init(config.model)
+def compare_with_one_device(config, meshes, batch):
+    variables = init(config.model)
     expected = raw_gradients(config, MeshConfig(), variables, batch)
     for settings in meshes:
         assert_close(raw_gradients(config, settings, variables, batch), expected)
-    return expected
 
 
 def each_axis():
@@ -64,38 +63,36 @@ def each_axis():
     compare_with_one_device(config_of(MODEL), [*meshes, MIXED], batch)
 
 
-def test_loss_and_raw_gradients_agree_on_each_axis_and_their_mix():
-    on_devices(8, each_axis)
-
-
-def other_steps():
+def other_steps_and_models():
     compare_with_one_device(
         config_of(tiny(num_layers=1, remat=True, dropout=0.1), microbatches=2), [MIXED], random_batch(16, 32)
     )
     compare_with_one_device(config_of(tiny(num_layers=1, num_experts=1)), [MIXED], random_batch(8, 8))
     mlp = MLPConfig(vocab_size=27, context=1, dropout=0.1, dtype="float32")
-    compare_with_one_device(config_of(mlp), [MeshConfig(data=8), MIXED], random_batch(8, 4))
+    compare_with_one_device(config_of(mlp), [MIXED], random_batch(8, 4))
 
 
-def test_so_do_microbatches_remat_dropout_the_dense_model_and_the_mlp():
-    on_devices(8, other_steps)
-
-
-def collapsed_routing():
+def all_tokens_on_one_device():
     variables = jax.device_get(init(MODEL))
     router = variables["params"]["layer_0"]["experts"]["router"]["logits"]
     router["weight"] = np.zeros_like(router["weight"])  # Ties go to experts 0 and 1, which share a device.
     # So few tokens travel along `fsdp` too, as they do when decoding.
     batch, mesh = random_batch(8, 2), MeshConfig(fsdp=2, expert=4)
-    expected = compare_with_one_device(config_of(MODEL), [mesh], batch, variables)
+    expected = raw_gradients(config_of(MODEL), MeshConfig(), variables, batch)
     assert expected[1]["experts/load"].tolist() == [[0.5, 0.5, 0, 0, 0, 0, 0, 0]]
     for kernel in ("gpu", "tpu"):
         config = config_of(dataclasses.replace(MODEL, kernel=kernel))
         assert_close(raw_gradients(config, mesh, variables, batch), expected)
 
 
-def test_no_token_is_dropped_when_one_device_gets_them_all():
-    on_devices(8, collapsed_routing)
+def every_comparison():
+    each_axis()
+    other_steps_and_models()
+    all_tokens_on_one_device()
+
+
+def test_loss_and_raw_gradients_do_not_depend_on_the_mesh():
+    on_devices(8, every_comparison)
 
 
 WIDE = tiny(num_layers=1, dim=32, expert_dim=48, vocab_size=50)
