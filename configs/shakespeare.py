@@ -24,8 +24,8 @@ def get_config() -> Config:
         optimizer=OptimizerConfig(
             name="muon", learning_rate=8e-3, schedule="wsd", warmup=0.02, cooldown=0.8, weight_decay=0.1
         ),
-        steps=2200,
+        steps=2400,
         batch_size=16,
-        eval_every=750,
+        eval_every=800,
         eval_tokens=120_000,  # All of it.
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from octavo import Config, Sweep
 from studies import common
 
-DENSE_STEPS = {16: 800, 32: 800, 64: 800}
+DENSE_STEPS = {16: 850, 32: 1000, 64: 800}
 """For each width, the steps that the dense model takes in the time of the sparse one's 600, on 2 CPU cores."""
 
 
