@@ -3,8 +3,7 @@ from unittest import mock
 
 import pytest
 
-from octavo import UserError
-from octavo.preparation import prepare
+from octavo import UserError, prepare
 from tests.corpora import SENTENCES, corpus_at, json_lines, write
 from tests.gcs import BUCKET, with_bucket
 
@@ -33,6 +32,7 @@ def use_a_bucket(folder):
         corpus_at(f"{BUCKET}/prepared")
     for _ in range(2):
         assert prepare(f"{BUCKET}/raw", f"{BUCKET}/prepared", tokenizer="char").fingerprint == expected
+    assert corpus_at(folder / "raw", tokenizer=f"{BUCKET}/prepared").fingerprint == expected
     for out in ("prepared", "raw"):
         with pytest.raises(UserError, match="another --out"):
             prepare(f"{BUCKET}/raw", f"{BUCKET}/{out}", tokenizer="byte")

@@ -7,8 +7,7 @@ import pytest
 
 import octavo
 from lm_core.runs.folder import read_metrics
-from octavo import UserError
-from octavo.preparation import prepare
+from octavo import UserError, prepare
 from tests.corpora import WORDS, json_lines, write
 from tests.helpers import mlp_config
 

@@ -8,8 +8,7 @@ import pytest
 
 from lm_core.data import readers, splits
 from lm_core.data.config import PATH_SETTINGS
-from octavo import DataConfig, UserError
-from octavo.preparation import prepare
+from octavo import DataConfig, UserError, prepare
 from tests.corpora import SENTENCES, WORDS, corpus_at, corpus_of, documents, json_lines, write
 
 
@@ -78,6 +77,12 @@ def test_a_folder_of_any_number_of_files_has_something_to_validate_on(tmp_path):
         for index, text in enumerate(SENTENCES[count : 2 * count]):
             write(tmp_path / str(count) / f"{index}.txt", text)
         assert documents(corpus_at(tmp_path / str(count)))["validation"]
+
+
+def test_a_book_in_one_record_is_cut_too(tmp_path):
+    book = " ".join(SENTENCES * 2)[:10_000]
+    corpus = corpus_at(write(tmp_path / "a.jsonl", json_lines([book])))
+    assert documents(corpus) == {"train": [book[:9000]], "validation": [book[9000:9500]], "test": [book[9500:]]}
 
 
 def test_a_corpus_too_small_to_split_is_refused(tmp_path):

@@ -90,6 +90,10 @@ def test_the_cache_goes_by_content_and_by_the_settings_that_matter(source, cache
         assert corpus_at(source, **{"tokenizer": "bpe", "vocab_size": 300} | change).fingerprint != first.fingerprint
 
 
+def test_hosts_that_prepare_apart_learn_the_same_tokenizer(source, tmp_path):
+    assert len({prepare(source, tmp_path / host, bpe_bytes=5000).fingerprint for host in "abc"}) == 1
+
+
 def test_a_second_start_reads_no_input_yet_sees_an_edit_that_keeps_size_and_time(source, monkeypatch):
     time.sleep(0.1 if source.stat().st_ctime_ns % 10**9 else 2.1)
     first = corpus_at(source)

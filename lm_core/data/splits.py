@@ -12,6 +12,9 @@ from lm_core.data.meter import Meter
 from lm_core.data.readers import RECORD_LIMIT, Passage, read
 from lm_core.data.store import SPLITS
 
+SHORTEST_CUT = 10_000
+"""Characters. A shorter record is never cut by position."""
+
 Inputs = dict[str, list[File]]
 """A source's files. Those under "train" are shared out; any under "validation" and "test" are the user's own."""
 Span = tuple[str, int, int]
@@ -35,7 +38,7 @@ class Splitter:
         running = [file for file in self.files() if file.format == "text"]
         meter.start("Measuring", sum(file.size for file in running))
         self.measured = {file: _measure(read(file, meter)) for file in running}
-        self.to_cut = {key for inputs in sources.values() for key in self._too_large(inputs["train"])}
+        self.to_cut = {key for inputs in sources.values() for key in self._too_large(inputs)}
 
         own = [(split, inputs.get(split, [])) for split in SPLITS[1:] for inputs in sources.values()]
         meter.start("Reading held-out files", sum(file.size for _, files in own for file in files))
@@ -111,16 +114,24 @@ class Splitter:
             spans.append((split, start, stop))
         return spans
 
-    def _too_large(self, files: list[File]) -> list[bytes]:
-        """Running texts that would fill half of a held-out split alone; all, if hashing would leave a split empty."""
-        lengths = dict(self.measured[file] for file in files if file.format == "text" and self.measured[file][1])
+    def _too_large(self, inputs: Inputs) -> list[bytes]:
+        """Running texts that would fill half of a held-out split alone. Without any, and if there are so few
+        documents that hashing leaves a split empty, all that are long enough to cut."""
+        files = inputs["train"]
+        lengths = dict(self.measured[file] for file in files if file.format == "text")
         records = sum(file.size for file in files if file.format != "text")
         share = max(self.config.validation_fraction, self.config.test_fraction) / 2
         limit = min(RECORD_LIMIT, share * (records + sum(lengths.values())))
-        large = [key for key, length in lengths.items() if length > limit]
-        if large or records or set(SPLITS[:2]) <= set(map(self._by_hash, lengths)):
+        if large := [key for key, length in lengths.items() if length > limit]:
             return large
-        return list(lengths)
+        empty = {"train"} if "validation" in inputs else {"train", "validation"}
+        for document in self._documents(files):
+            empty.discard(self._by_hash(document.key))
+            if not empty:
+                return []
+            if document.key in lengths or document.length >= SHORTEST_CUT:
+                large.append(document.key)
+        return large
 
     def _by_words(self, file: File) -> Iterator[tuple[str, Passage]]:
         words = "".join(passage.text for passage in read(file, self.meter)).split()

@@ -5,7 +5,8 @@ import os
 import random
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+
+from etils import epath
 
 from lm_core.data.config import LEARNED_TOKENIZERS, DataConfig
 from lm_core.data.encode import pieces
@@ -22,7 +23,7 @@ def fixed_tokenizer(name: str) -> Tokenizer | None:
     """None for those that depend on the corpus."""
     if name in LEARNED_TOKENIZERS:
         return byte_pair_tokenizer([], 257) if name == "byte" else None
-    path = Path(os.path.expanduser(name))
+    path = epath.Path(os.path.expanduser(name))
     if path.exists():
         return Tokenizer.load(path) if path.is_dir() else Tokenizer.load(path.parent, path.name)
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix != ".json"
