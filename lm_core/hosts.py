@@ -25,7 +25,8 @@ def join_hosts() -> None:
     log.info("Waiting for the other hosts. To work alone, set JAX_NUM_PROCESSES=1.")
     # JAX would take SIGTERM for itself, and ignore it.
     jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(**cluster)
+    # A host that crashes waits this long for the others before it takes them down.
+    jax.distributed.initialize(**cluster, shutdown_timeout_seconds=60)
 
 
 def find_cluster() -> dict[str, Any] | None:

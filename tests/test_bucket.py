@@ -28,6 +28,8 @@ def train_in_two_sittings(names_file, copy):
     write_whole(as_folder(f"{BUCKET}/notes/todo.txt"), "keep me")
     with pytest.raises(octavo.UserError, match="not a run"):
         octavo.train(config, f"{BUCKET}/notes")
+    with pytest.raises(octavo.UserError, match="bucket exists"):
+        octavo.train(config, "gs://no-such-bucket/run")
     claims_expire_and_only_one_holds(as_folder(f"{BUCKET}/runs/b"))
     return octavo.evaluate(f"{BUCKET}/runs/a", "test")["test"].loss
 

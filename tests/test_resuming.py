@@ -8,10 +8,11 @@ import pytest
 
 import octavo
 from lm_core.runs import folder as run_folder
-from lm_core.runs.checkpoints import find_step, is_finished, read_progress, saved_steps
+from lm_core.runs.checkpoints import Superseded, find_step, is_finished, read_progress, restore_variables, saved_steps
 from lm_core.runs.folder import as_folder, read_metrics, read_record
 from lm_core.runs.lock import RunIsLive
 from lm_core.training.loop import Observer
+from octavo.config_files import override
 from tests.helpers import ROOT, StopAt, assert_identical, mlp_config, moe_config, snapshot
 from tests.test_training import curves
 
@@ -190,6 +191,12 @@ def test_a_live_run_refuses_a_second_trainer_and_is_read_unchanged(names_file, t
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["10", "15"]
 
 
+def test_a_checkpoint_that_is_being_deleted_is_never_returned(mlp_run, finished):
+    (finished / "checkpoints/20/receipt.json").unlink()
+    with pytest.raises(Superseded):
+        restore_variables(finished, 20, mlp_run.variables)
+
+
 def test_a_finished_run_is_left_as_it_is(mlp_run, finished, names_file):
     before = snapshot(finished)
     assert_identical(octavo.train(mlp_config(names_file), finished).variables, mlp_run.variables)
@@ -243,3 +250,14 @@ def test_the_commit_is_that_of_the_code(tmp_path, monkeypatch):
     assert len(here["git_commit"]) == 40
     monkeypatch.setattr(run_folder, "CODE", ROOT / "tests")  # As site-packages inside a user's repository.
     assert run_folder.git_state()["git_commit"] is None
+
+
+def test_the_stored_run_of_format_1_opens_and_resumes(tmp_path):
+    """Never make this example again: it stands for the runs that users already have."""
+    folder = as_folder(shutil.copytree(ROOT / "tests/stored/run-v1", tmp_path / "run"))
+    config = override(octavo.load(folder).run.config, {"data.path": ROOT / "tests/stored/run-v1.txt"})
+    octavo.train(config, folder)
+    losses = {r["step"]: r["validation/loss"] for r in read_metrics(folder) if "validation/loss" in r}
+    assert losses == pytest.approx({10: 2.13243, 20: 2.07580}, abs=1e-3)
+    earlier = octavo.evaluate(octavo.load(folder, step=10), "validation")["validation"]
+    assert earlier.loss == pytest.approx(2.13243, abs=1e-4)

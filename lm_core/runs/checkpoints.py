@@ -17,7 +17,7 @@ from etils import epath
 from jaxtyping import PyTree
 
 from lm_core import hosts
-from lm_core.errors import require
+from lm_core.errors import UserError, require
 from lm_core.model import Variables
 from lm_core.runs.folder import is_run, read_record
 from lm_core.runs.storage import entries, file_sizes, make_durable, write_whole
@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 RECEIPT = "receipt.json"
 KEEP_NEWEST = 2
 """The second stands in if the first is damaged, and stays in place while `eval` reads it beside a live run."""
+
+
+class Superseded(UserError):
+    """A live run deleted a checkpoint while it was being read."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,9 @@ class Progress:
 class Checkpoints:
     """Saves beside training. Every host writes its own parts, and the first does the rest."""
 
-    def __init__(self, run: epath.Path, resumed_at: int, before_receipt: Callable[[], object]) -> None:
+    def __init__(self, run: epath.Path, resumed_at: int) -> None:
         """Deletes what a crash left unfinished, and what lies past `resumed_at` and so could not be resumed from."""
-        self._run, self._before_receipt = run, before_receipt
-        self._newest = resumed_at
+        self._run, self._newest = run, resumed_at
         self._writer = ThreadPoolExecutor(1)
         self._saving: Future[None] = self._writer.submit(lambda: None)
         self._checkpointer: Any = None
@@ -65,7 +68,7 @@ class Checkpoints:
         """Imports Orbax while the first steps run."""
         self._saving = self._writer.submit(self._open)
 
-    def save(self, state: TrainState, progress: Progress, *, is_kept: bool) -> None:
+    def save(self, state: TrainState, progress: Progress, *, is_kept: bool, before_receipt: Callable[[], None]) -> None:
         """Returns once the arrays are off the devices. Saving the newest step again only updates its receipt."""
         with hosts.together():
             self.wait()
@@ -77,7 +80,7 @@ class Checkpoints:
             items = {name: ocp.args.StandardSave(item) for name, item in _items(state).items()}
             self._checkpointer.save(_path(self._run, step), args=ocp.args.Composite(**items), force=True)
         self._newest = step
-        self._saving = self._writer.submit(self._finish, step, progress, is_kept)
+        self._saving = self._writer.submit(self._finish, step, progress, is_kept, before_receipt)
 
     def failure(self) -> BaseException | None:
         return self._saving.exception() if self._saving.done() else None
@@ -99,7 +102,7 @@ class Checkpoints:
             handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(async_options=options))
             self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
 
-    def _finish(self, step: int, progress: Progress, is_kept: bool) -> None:
+    def _finish(self, step: int, progress: Progress, is_kept: bool, before_receipt: Callable[[], None]) -> None:
         if self._checkpointer:
             self._checkpointer.wait_until_finished()
         if not hosts.is_first():
@@ -108,7 +111,7 @@ class Checkpoints:
         files = {name: size for name, size in file_sizes(folder).items() if "/" in name}
         for name in files:
             make_durable(folder / name)
-        self._before_receipt()
+        before_receipt()
         self._is_kept[step] = is_kept or self._is_kept.get(step, False)
         receipt = {"is_kept": self._is_kept[step], "progress": dataclasses.asdict(progress), "files": files}
         write_whole(folder / RECEIPT, json.dumps(receipt))
@@ -177,8 +180,12 @@ def _restore(path: epath.Path, like: PyTree) -> PyTree:
     import orbax.checkpoint as ocp
 
     placement = ocp.checkpoint_utils.construct_restore_args(like)
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        return checkpointer.restore(path, ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True))
+    try:
+        with ocp.PyTreeCheckpointer() as reader:
+            return reader.restore(path, ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True))
+    finally:
+        if not (path.parent / RECEIPT).exists():
+            raise Superseded(f"The live run replaced {path.parent} while it was being read. Try again.")
 
 
 def _path(run: epath.Path, step: int) -> epath.Path:

@@ -77,7 +77,7 @@ def explaining_write_errors(folder: epath.Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError) as error:
+    except Exception as error:
         # TensorStore reports the system's error only as text.
         for reason in map(os.strerror, NO_ROOM):
             require(
@@ -85,6 +85,9 @@ def explaining_write_errors(folder: epath.Path) -> Iterator[None]:
                 f"Cannot write the run in {folder}: {reason}. Every checkpoint saved before is whole. "
                 "Free some space or move the folder, and run the same command to resume.",
             )
-        for reason in map(os.strerror, (errno.EACCES, errno.EROFS, errno.ENOTDIR)):
-            require(reason not in str(error), f"Cannot train in {folder}: {error}. Pass another --workdir.")
+        if is_bucket(folder) and (isinstance(error, OSError) or type(error).__module__.startswith("gcsfs")):
+            remedy = "Check that the bucket exists, and that this machine's Google credentials may write to it."
+            raise UserError(f"Cannot write the run in {folder}: {error!r}. {remedy}") from error
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+            raise UserError(f"Cannot write the run in {folder}: {error}. Pass another --workdir.") from error
         raise

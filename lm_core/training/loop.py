@@ -160,7 +160,11 @@ class Loop:
         if not all_finite(self.state):
             raise Diverged(self.step)
         progress = dataclasses.replace(self.progress, sums={name: total.tolist() for name, total in self.sums.items()})
-        self.checkpoints.save(self.state, progress, is_kept=self.is_due(self.config.keep_every))
+        # No checkpoint may count before the curves that lead up to it are safe.
+        keep_curves = self.summaries.make_durable if self.summaries else lambda: None
+        self.checkpoints.save(
+            self.state, progress, is_kept=self.is_due(self.config.keep_every), before_receipt=keep_curves
+        )
         self.saved_at = time.monotonic()
 
     def require_finite_sums(self) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from lm_core import hosts
+from lm_core.data.spelling import label
 from lm_core.hardware import peak_flops
 from lm_core.mesh import abstract_variables, fetch
 from lm_core.model import Variables
@@ -89,12 +90,11 @@ class Reports:
     def write_embeddings(self, variables: Variables) -> None:
         if "embedding" not in variables["params"]:
             return
-        embedding, tokenizer = fetch(variables["params"]["embedding"]), self._plan.corpus.tokenizer
+        embedding, tokenizer = variables["params"]["embedding"], self._plan.corpus.tokenizer
+        embedding = fetch(embedding[:PROJECTOR_TOKENS] if len(embedding) > PROJECTOR_TOKENS else embedding)
         with hosts.together():
             if hosts.is_first():
-                ids = range(min(tokenizer.vocab_size, PROJECTOR_TOKENS))
-                # Special tokens and parts of a character have no text of their own.
-                labels = [tokenizer.decode([i]).strip("\ufffd") or tokenizer.backend.id_to_token(i) or "" for i in ids]
+                labels = [label(tokenizer, token) for token in range(min(tokenizer.vocab_size, len(embedding)))]
                 write_projector(self._plan.folder, embedding, labels)
 
     def rescore_best(self, progress: Progress) -> Progress:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -42,15 +43,10 @@ def train(config: Config, folder: epath.Path, observer: Observer, load: Load) ->
 
         opened.enter_context(explaining_write_errors(folder))
         with hosts.together():
-            # First, because it clears away what a full disk left.
-            checkpoints = Checkpoints(folder, plan.resumed_at, lambda: summaries and summaries.make_durable())
+            checkpoints = Checkpoints(folder, plan.resumed_at)  # First: it clears away what a full disk left.
             summaries = None
             if hosts.is_first():
-                parent_step = plan.parent.step if plan.parent else None
-                write_run(folder, config, plan.corpus, resumed_at=plan.resumed_at, parent_step=parent_step)
-                kept_until = plan.progress.reported_step if plan.resumed_at else 0
-                summaries = Summaries(folder, config.to_json(), kept_until, check_lock)
-                opened.callback(summaries.close)
+                summaries = opened.enter_context(contextlib.closing(_open_record(plan, check_lock)))
             opened.callback(checkpoints.close)
         with hosts.together():
             _require_shared(folder)
@@ -58,6 +54,13 @@ def train(config: Config, folder: epath.Path, observer: Observer, load: Load) ->
         loop = _warm_up(plan, reports, checkpoints, summaries, observer)
         loop.run()
         return reports.model(loop.state.variables)
+
+
+def _open_record(plan: Plan, check_lock: Callable[[], None]) -> Summaries:
+    parent_step = plan.parent.step if plan.parent else None
+    write_run(plan.folder, plan.config, plan.corpus, resumed_at=plan.resumed_at, parent_step=parent_step)
+    kept_until = plan.progress.reported_step if plan.resumed_at else 0
+    return Summaries(plan.folder, plan.config.to_json(), kept_until, check_lock)
 
 
 def _warm_up(
