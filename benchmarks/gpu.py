@@ -20,15 +20,13 @@ import tyro
 import octavo
 from benchmarks.harness import Result, print_ratio
 from benchmarks.shapes import SHAPES
-from benchmarks.train import time_transformers
+from benchmarks.train import WARMUP_STEPS, time_transformers
 from lm_core.hardware import peak_flops
 from lm_core.runs.folder import as_folder, read_metrics
 from moe_lm.kernel_check import check
 from octavo.config_files import override
 
 T = TypeVar("T")
-
-LOG_EVERY = 2
 
 
 def check_device(config: Any) -> tuple[str, str, float, dict[str, float]]:
@@ -41,7 +39,7 @@ def check_device(config: Any) -> tuple[str, str, float, dict[str, float]]:
 def run_octavo(config: octavo.Config) -> tuple[float, float]:
     """Tokens a second by the run's own log, whose first line is warm-up, and peak bytes on the device."""
     with tempfile.TemporaryDirectory() as folder:
-        octavo.train(override(config, {"eval_tokens": 1, "log_every": LOG_EVERY}), folder)
+        octavo.train(override(config, {"eval_tokens": 1, "sample_every": None, "log_every": WARMUP_STEPS}), folder)
         first, *_, last, _ = read_metrics(as_folder(folder))
     speed = (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
     return speed, (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", float("nan"))
@@ -60,18 +58,19 @@ def in_a_process(function: Callable[[], T]) -> T:
         return process.submit(function).result()
 
 
-def main(shape: Literal["S", "M", "L", "G", "fine"] = "G", steps: int = 40, rounds: int = 3, cpu: bool = False) -> None:
-    """Exits with 1 if a kernel is wrong.
+def main(shape: Literal["S", "M", "L", "G", "fine"] = "G", steps: int = 60, rounds: int = 3, cpu: bool = False) -> None:
+    """Exits with 1 if a kernel is wrong, or if transformers cannot run.
 
     Args:
         shape: See benchmarks/shapes.py.
-        steps: Steps in each round; at least 6.
+        steps: Steps in each round; at least 30.
         rounds: Turns that each contender takes.
-        cpu: Go on without a GPU, to try the script. The figures then mean nothing.
+        cpu: Try the script on a tiny model, without a GPU. The figures then mean nothing.
     """
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    settings = {"steps": max(steps, 3 * LOG_EVERY), "model.dtype": "bfloat16", "model.kernel": "gpu"}
-    config = override(SHAPES[shape], settings)
+    settings = {"steps": max(steps, 3 * WARMUP_STEPS), "model.dtype": "bfloat16", "model.kernel": "gpu"}
+    tiny = {"model.num_layers": 1, "model.expert_dim": 32, "batch_size": 1}
+    config = override(SHAPES["S"], settings | tiny) if cpu else override(SHAPES[shape], settings)
     try:
         platform, name, peak, errors = in_a_process(functools.partial(check_device, config))
     except octavo.UserError as error:
@@ -94,8 +93,9 @@ def main(shape: Literal["S", "M", "L", "G", "fine"] = "G", steps: int = 40, roun
         mfu = result.speed * config.model.flops_per_token(config.data.seq_len) / peak
         speeds = f"{result.speed:>10,.0f} tokens/s (sd {statistics.pstdev(result.speeds):,.0f})"
         print(f"{label:<36}{speeds:<34}MFU {mfu:<8.1%}peak {result.peak_megabytes:,.0f} MB")
-    if len(results) > 1:
-        print_ratio(results, "octavo", "transformers")
+    if len(results) == 1:
+        sys.exit("No setting of transformers ran, so there is nothing to compare with.")
+    print_ratio(results, "octavo", "transformers")
 
 
 def _take_turns(contenders: dict[str, Any], rounds: int) -> dict[str, Result]:
