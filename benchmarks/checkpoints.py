@@ -35,6 +35,14 @@ def as_gguf(folder: Path) -> Path:
     return path
 
 
+def fill_page_cache(path: Path) -> None:
+    """So that a contender that maps its weights does not wait for the disk."""
+    for weights in path.glob("*.safetensors") if path.is_dir() else [path]:
+        with weights.open("rb") as file:
+            while file.read(2**22):
+                pass
+
+
 def active_bytes(shape: str, dtype: str, embedding: bool = True) -> int:
     config = _config(shape, dtype)
     params = abstract_variables(config, inference_mesh(config))["params"]

@@ -18,7 +18,7 @@ import numpy as np
 import tyro
 
 import octavo
-from benchmarks.checkpoints import active_bytes, as_gguf, checkpoint
+from benchmarks.checkpoints import active_bytes, as_gguf, checkpoint, fill_page_cache
 from benchmarks.harness import print_ratio, race
 
 REPEATS = 3
@@ -34,6 +34,7 @@ def time_transformers(folder: Path, tokens: int, repeats: int = REPEATS, **optio
     import torch
     import transformers
 
+    fill_page_cache(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     start = torch.zeros((1, 1), dtype=torch.long)
 
@@ -48,6 +49,7 @@ def time_transformers(folder: Path, tokens: int, repeats: int = REPEATS, **optio
 
 def time_llama_cpp(llama_bench: Path, gguf: Path, tokens: int) -> float:
     """llama-bench feeds random tokens, so it does not pay for drawing them."""
+    fill_page_cache(gguf)
     flags = ["-m", gguf, "-p", 0, "-n", tokens, "-r", REPEATS, "-t", os.cpu_count(), "-o", "json"]
     output = subprocess.run([llama_bench, *map(str, flags)], capture_output=True, check=True).stdout
     return statistics.median(json.loads(output)[0]["samples_ts"])

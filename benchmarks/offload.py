@@ -14,7 +14,7 @@ from typing import Any, Literal
 import tyro
 
 import octavo
-from benchmarks.checkpoints import active_bytes, checkpoint
+from benchmarks.checkpoints import active_bytes, checkpoint, fill_page_cache
 from benchmarks.decode import time_transformers
 from benchmarks.harness import print_ratio, race
 
@@ -25,6 +25,9 @@ def time_octavo(folder: Path, tokens: int, size: int | None, cold: bool = False,
     model: Any = octavo.load(folder, expert_cache=size)
     if cold:
         forget_released_experts(model.offloaded.experts.store)
+    else:
+        fill_page_cache(folder)
+    model.sample(max_tokens=8, seed=1)
     speed = model.sample(max_tokens=tokens).tokens_per_second
     if size:
         print(f"  {model.offloaded.report()}, prefetching: {model.offloaded.trial.should_prefetch}")

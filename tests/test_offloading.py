@@ -35,6 +35,8 @@ def test_the_output_is_that_of_the_whole_model_and_a_larger_cache_hits_more(expo
         assert model.sample(PROMPTS, max_tokens=20).samples == expected
         assert max(map(len, model.offloaded.experts.held)) <= size
         reports.append(model.offloaded.report())
+    alone = octavo.load(exported, expert_cache=3).sample(PROMPTS[0], max_tokens=20)
+    assert alone.samples == expected[:1]
     assert reports[0]["hit_rate"] < reports[1]["hit_rate"] < reports[2]["hit_rate"]
     assert reports[2]["misses"] <= 3 * 8
     assert reports[1]["prefetched"] > 0

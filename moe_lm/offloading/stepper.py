@@ -44,21 +44,31 @@ class Stepper:
         x = run(_embed, mesh, (), (), self.params["embedding"], inputs.tokens)
         for layer, block in enumerate(self.blocks):
             name, following = f"layer_{layer}", f"layer_{layer + 1}"
-            caches[name], x, (normed, choices, weights), results = run(
+            caches[name], x, (normed, choices, weights) = run(
                 _block, mesh, (config, mode), caches.get(name, {}), block, x, inputs
             )
             if should_prefetch and following in caches:
                 guesses = run(_guess, mesh, (config, mode), (), caches[following], self.blocks[layer + 1], x, inputs)
                 self.experts.prefetch(layer + 1, _distinct(guesses)[: self.experts.size])
-            for expert, matrices in self.experts.visit(layer, _distinct(choices)):
-                picks = np.flatnonzero(np.asarray(choices) == expert).astype(np.int32)
-                picks = np.resize(picks, bucket(len(picks)))  # Repeats write the same result again.
-                results = run(_expert, mesh, (config,), results, normed, picks, matrices)
-            x = run(_add, mesh, (), x, results, weights)
+            x = self.mix(layer, x, normed, np.asarray(choices), weights)
         logits = run(_logits, mesh, (config,), (), self.params, x)
         if not is_prompt:
             self.trial.record(clock() - started)
         return logits, {"cache": caches}
+
+    def mix(self, layer: int, x: Stream, normed: Stream, choices: np.ndarray, weights: Array) -> Stream:
+        """Adds the experts' share to the stream: for one token in one call, and otherwise an expert at a time."""
+        config, chosen = self.config, _distinct(choices)
+        visits = self.experts.visit(layer, chosen)
+        if choices.size == choices.shape[-1] <= self.experts.size:
+            matrices = dict(visits)
+            return run(_add_experts, self.mesh, (config,), x, normed, weights, [matrices[expert] for expert in chosen])
+        results = run(_zeros, self.mesh, (choices.size,), (), normed)
+        for expert, held in visits:
+            picks = np.flatnonzero(choices == expert).astype(np.int32)
+            picks = np.resize(picks, bucket(len(picks)))  # Repeats write the same result again.
+            results = run(_fill_in, self.mesh, (config,), results, normed, picks, held)
+        return run(_add, self.mesh, (), x, results, weights)
 
     def report(self) -> dict[str, Any]:
         experts = self.experts
@@ -80,7 +90,7 @@ def _peak_resident() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _distinct(choices: Array) -> list[int]:
+def _distinct(choices: Array | np.ndarray) -> list[int]:
     return [expert for expert in dict.fromkeys(np.asarray(choices).ravel().tolist()) if expert >= 0]
 
 
@@ -90,7 +100,7 @@ def _embed(_: tuple[()], embedding: Float[Array, "vocab dim"], tokens: Int[Array
 
 def _block(
     config: TransformerConfig, mode: Mode, cache: Variables, variables: Variables, x: Stream, inputs: Inputs
-) -> tuple[Variables, Stream, tuple[Array, ...], Results]:
+) -> tuple[Variables, Stream, tuple[Array, ...]]:
     """The model's own block, with the routed experts' share left at zero. Returns what they would have been given."""
     given: list[Array] = []
 
@@ -102,8 +112,7 @@ def _block(
 
     with nn.intercept_methods(hold_back_experts):
         (x, _, _), updated = Block(config).apply({**variables, "cache": cache}, x, inputs, mode, mutable=["cache"])
-    normed, choices, _ = given
-    return updated["cache"], x, tuple(given), jnp.zeros((choices.size, config.dim), normed.dtype)
+    return updated["cache"], x, tuple(given)
 
 
 def _guess(
@@ -119,18 +128,28 @@ def _guess(
         return _block(config, mode, cache, block, x, inputs)[2][1]
 
 
-def _expert(
+def _expert(config: TransformerConfig, matrices: Weights) -> Experts:
+    shapes, size = ((-1, config.dim), (-1, config.dim), (config.dim, -1)), config.dim * config.expert_dim
+    return Experts._make(flat[-size:].reshape(shape) for flat, shape in zip(matrices, shapes, strict=True))
+
+
+def _zeros(choices: int, _: tuple[()], normed: Stream) -> Results:
+    return jnp.zeros((choices, normed.shape[-1]), normed.dtype)
+
+
+def _fill_in(
     config: TransformerConfig, results: Results, normed: Stream, picks: Int[Array, " picks"], matrices: Weights
 ) -> Results:
     rows = normed.reshape(-1, config.dim)
-    shapes = (-1, config.dim), (-1, config.dim), (config.dim, -1)
-    size = config.dim * config.expert_dim
-    expert = Experts._make(flat[-size:].reshape(shape) for flat, shape in zip(matrices, shapes, strict=True))
-    return results.at[picks].set(swiglu(rows[picks // (len(results) // len(rows))], expert))
+    return results.at[picks].set(swiglu(rows[picks // (len(results) // len(rows))], _expert(config, matrices)))
 
 
 def _add(x: Stream, results: Results, weights: Float[Array, "batch length k"]) -> Stream:
     return x + jnp.sum(results.reshape(*weights.shape, -1) * weights[..., None], axis=2)
+
+
+def _add_experts(config: TransformerConfig, x: Stream, normed: Stream, weights: Array, chosen: list[Weights]) -> Stream:
+    return _add(x, jnp.stack([swiglu(normed[0, 0], _expert(config, matrices)) for matrices in chosen]), weights)
 
 
 def _logits(config: TransformerConfig, _: tuple[()], params: Variables, x: Stream) -> Float[Array, "batch vocab"]:

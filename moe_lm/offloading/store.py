@@ -1,5 +1,6 @@
 """Experts on disk. Their files are mapped, so an expert takes memory only between `fetch` and `release`."""
 
+import contextlib
 import math
 import mmap
 import tempfile
@@ -27,6 +28,8 @@ class ExpertStore:
         for path in {tensor.file for layer in layers for expert in layer for tensor in expert}:
             with open(path, "rb") as file:
                 self.files[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages, which are quicker to map.
+                self.files[path].madvise(mmap.MADV_HUGEPAGE)
 
     @classmethod
     def spill(cls, layers: Iterable[Experts], sharding: Sharding) -> Self:
