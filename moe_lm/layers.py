@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lm_core.precision import matmul
+from lm_core.mesh import linear
 
 
 def sharded_normal(std: float, *axes: str | None) -> nn.initializers.Initializer:
@@ -19,7 +19,7 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        return matmul(x, self.param("weight", sharded_normal(self.init_std, None, "fsdp"), (self.outputs, x.shape[-1])))
+        return linear(x, self.param("weight", sharded_normal(self.init_std, None, "fsdp"), (self.outputs, x.shape[-1])))
 
 
 class RMSNorm(nn.Module):
