@@ -23,14 +23,26 @@ def run(function: Callable[..., Any], mesh: Mesh, static: tuple[Hashable, ...], 
     leaves, structure = jax.tree.flatten((consumed, *arguments))
     is_split = mesh.size > 1
     kinds = tuple((leaf.shape, leaf.dtype, is_split and getattr(leaf, "sharding", None)) for leaf in leaves)
-    # Work left running would go on behind the next compilation, off the clock.
-    return jax.block_until_ready(_compile(function, mesh, static, structure, kinds)(consumed, *arguments))
+    return _program(function, mesh, static, structure, kinds)(consumed, *arguments)
 
 
 @functools.lru_cache(maxsize=128)
-def _compile(
+def _program(
     function: Callable[..., Any], mesh: Mesh, static: tuple[Hashable, ...], structure: Any, kinds: tuple[Any, ...]
-) -> jax.stages.Compiled:
+) -> Callable[..., Any]:
+    compiled: jax.stages.Compiled | None = None
+
+    def call(*arguments: Any) -> Any:
+        nonlocal compiled
+        if compiled is None:
+            jax.block_until_ready(arguments)  # Work left running would go on off the clock.
+            compiled = _compile(functools.partial(function, *static), mesh, structure, kinds)
+        return compiled(*arguments)
+
+    return call
+
+
+def _compile(function: Callable[..., Any], mesh: Mesh, structure: Any, kinds: tuple[Any, ...]) -> jax.stages.Compiled:
     global _compiling_seconds
     started = time.perf_counter()
     arguments = structure.unflatten(
@@ -39,7 +51,7 @@ def _compile(
     )
     is_one_cpu = mesh.size == 1 and mesh.devices.item().platform == "cpu"
     with jax.set_mesh(mesh), cpu_decoding(is_one_cpu):
-        lowered = jax.jit(functools.partial(function, *static), donate_argnums=0).lower(*arguments)
+        lowered = jax.jit(function, donate_argnums=0).lower(*arguments)
         program = lowered.compile(CPU_DECODING_OPTIONS if is_one_cpu else None)
     _compiling_seconds += time.perf_counter() - started
     return program

@@ -115,10 +115,10 @@ def test_the_cache_grows_and_no_write_is_clamped(moe_run, monkeypatch, window):
 
 def test_new_prompts_and_settings_compile_nothing(moe_run):
     moe_run.sample("b", max_tokens=2)
-    compiled = programs._compile.cache_info().misses
+    compiled = programs._program.cache_info().misses
     for length in range(1, 15):
         moe_run.sample("a" * length, max_tokens=10 * length, seed=length, temperature=length / 9, top_k=length)
-    assert programs._compile.cache_info().misses <= compiled + 1  # The loop, if the first sample ended at once.
+    assert programs._program.cache_info().misses <= compiled + 1  # The loop, if the first sample ended at once.
 
 
 def test_a_huge_max_tokens_costs_nothing_until_it_is_used(moe_run):

@@ -51,7 +51,7 @@ class Stepper:
                 guesses = run(_guess, mesh, (config, mode), (), caches[following], self.blocks[layer + 1], x, inputs)
                 self.experts.prefetch(layer + 1, _distinct(guesses)[: self.experts.size])
             x = self.mix(layer, x, normed, np.asarray(choices), weights)
-        logits = run(_logits, mesh, (config,), (), self.params, x)
+        logits = run(_logits, mesh, (config,), (), self.params, x).block_until_ready()
         if not is_prompt:
             self.trial.record(clock() - started)
         return logits, {"cache": caches}
@@ -67,7 +67,8 @@ class Stepper:
         for expert, held in visits:
             picks = np.flatnonzero(choices == expert).astype(np.int32)
             picks = np.resize(picks, bucket(len(picks)))  # Repeats write the same result again.
-            results = run(_fill_in, self.mesh, (config,), results, normed, picks, held)
+            # The next expert may evict this one, and a matmul still under way would bring its pages back.
+            results = run(_fill_in, self.mesh, (config,), results, normed, picks, held).block_until_ready()
         return run(_add, self.mesh, (), x, results, weights)
 
     def report(self) -> dict[str, Any]:
