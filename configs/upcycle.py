@@ -1,6 +1,6 @@
 """Upcycles SmolLM2-135M (Hugging Face, Apache 2.0): its feed-forward blocks become 4 experts each, top-2.
 
-The result has 373M parameters, starts at SmolLM2's loss, and takes about 8 GB to train.
+The result has 373M parameters and starts at SmolLM2's loss. Weights, gradients and AdamW's state take 6 GB.
 """
 
 from octavo import Config, DataConfig, OptimizerConfig, TransformerConfig
