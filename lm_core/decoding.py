@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Job(NamedTuple):
 class Cursor(NamedTuple):
     inputs: Inputs
     """The tokens just drawn, which the model reads next. A sample that has ended is padding."""
-    drawn: Int[ArrayLike, ""]
+    drawn: Int[Array, ""]
 
 
 def bucket(size: int, smallest: int = 1) -> int:
@@ -45,7 +45,7 @@ def decode(model: Trained, prompts: Inputs, job: Job, max_tokens: int, chunk: in
     config, mesh, vocab_size, width = model.config, model.mesh, model.tokenizer.vocab_size, prompts.tokens.shape[1]
     room = bucket(width + min(max_tokens, MIN_CACHE), MIN_CACHE)
     mode, cache = Mode(decode_length=room), {}
-    cursor, drawn, is_running = Cursor(prompts, np.int32(0)), 0, True
+    cursor, drawn, is_running = Cursor(prompts, cast(Array, np.int32(0))), 0, True
     while drawn < max_tokens and is_running:
         if width + drawn > room:
             room *= 2
@@ -124,7 +124,8 @@ def _grow(model: Trained, prompts: Inputs, mode: Mode, cache: Variables, room: i
 
 def _pad_to(shapes: tuple[tuple[int, ...], ...], _: tuple[()], cache: Variables) -> Variables:
     arrays, structure = jax.tree.flatten(cache)
-    return structure.unflatten(
+    padded = [
         jnp.zeros(shape, array.dtype).at[tuple(map(slice, array.shape))].set(array)
         for array, shape in zip(arrays, shapes, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, padded)

@@ -142,7 +142,7 @@ def _mesh(settings: ModelConfig, seq_len: int, expert_cache: int | None) -> jax.
 def _narrowed(like: Variables, settings: ModelConfig) -> Variables:
     """Matrices that only matmuls read are held as those read them. It saves memory, and changes no result."""
 
-    def narrow(path: tuple[str, ...], array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    def narrow(path: tuple[Any, ...], array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         is_matrix = array.ndim > 1 and not {"embedding", "router"} & set(path)
         return array.update(dtype=settings.compute_dtype) if is_matrix else array
 

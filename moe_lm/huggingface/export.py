@@ -57,7 +57,7 @@ def write_folder(model: Trained, out: Path, dtype: str | None = None, max_shard_
     config = require_expressible(model.config)
     require(not model.offloaded, "A model with an expert cache can only sample. Load it without expert_cache.")
     held = model.variables["params"]["layer_0"]["experts"]["up"].dtype.name
-    config = dataclasses.replace(config, dtype=dtype or held)
+    config = dataclasses.replace(config, dtype=dtype or held)  # type: ignore[arg-type]
     shards = _shards(model, config, max_shard_bytes)
     if jax.process_index() > 0:
         for _ in shards:  # Gathering a weight takes all hosts.
@@ -72,7 +72,8 @@ def write_folder(model: Trained, out: Path, dtype: str | None = None, max_shard_
         model.tokenizer.save(folder)
         _write_json(folder / "config.json", write_settings(config, model.context_length or model.seq_len) | tokens)
         _write_json(folder / "generation_config.json", tokens | {"pad_token_id": model.tokenizer.end_id})
-        files, size = {}, 0
+        files: dict[str, str] = {}
+        size = 0
         for file, tensors in shards:
             try:
                 safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})

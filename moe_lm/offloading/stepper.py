@@ -155,4 +155,4 @@ def _add_experts(config: TransformerConfig, x: Stream, normed: Stream, weights: 
 
 def _logits(config: TransformerConfig, _: tuple[()], params: Variables, x: Stream) -> Float[Array, "batch vocab"]:
     features = jnp.asarray(RMSNorm(config.norm_epsilon).apply({"params": params["final_norm"]}, x[:, -1:]))
-    return Head(params.get("head", params["embedding"]))(features[:, 0].astype(config.compute_dtype))
+    return Head(params["embedding" if config.tie_embeddings else "head"])(features[:, 0].astype(config.compute_dtype))
