@@ -51,6 +51,7 @@ def draw(
 ) -> "Figure":
     """`marked` tokens are ringed, and labelled first."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.colors import to_rgba_array
     from matplotlib.figure import Figure
 
     points, is_small = projection.points, len(labels) <= 128
@@ -61,11 +62,12 @@ def draw(
     kinds = np.array([kind(label, has_words) for label in labels])
     if (kinds == "word").any():
         kinds[np.isin(kinds, ["vowel", "other letter"])] = "word"
-    size, alpha = (40, 1.0) if is_small else (12, float(np.clip(500 / len(labels), 0.08, 0.4)))
+    size, colours = 40 if is_small else 12, to_rgba_array(list(KINDS.values()))[[*map(list(KINDS).index, kinds)], :3]
+    # A crowd is pale, so that labels read on top of it, and is drawn as an image, so that an SVG or a PDF stays small.
+    crowd = colours if is_small else 1 - 0.22 * (1 - colours)
+    axes.scatter(*points[::-1].T, size, crowd[::-1], linewidths=0, rasterized=not is_small)
     for name, colour in KINDS.items():
-        if (is_kind := kinds == name).any():
-            # As an image, 50,000 dots keep an SVG or a PDF small.
-            axes.scatter(*points[is_kind].T, size, colour, alpha=alpha, linewidths=0, rasterized=not is_small)
+        if name in kinds:
             axes.scatter([], [], 40, colour, linewidths=0, label=name)
     axes.scatter(*points[list(marked)].T, 2.5 * size, facecolors="none", edgecolors="black", zorder=3)
     axes.spines[["top", "right"]].set_visible(False)
@@ -88,14 +90,14 @@ def draw(
         if len(labelled) == max_labels:
             break
         is_marked = token in marked
-        style = {"family": families, "size": 13 if is_small else 9, "color": KINDS[kinds[token]]}
+        style = {"family": families, "size": 13 if is_small else 9, "color": 0.8 * colours[token]}
         style |= {"color": "black", "weight": "bold"} if is_marked else {}
         if is_small or is_marked:
             labelled += [token] * placer.place(points[token], text, (5, 14, 26, 44), style)
         elif not placer.is_covered(points[token]) and placer.place(points[token], text, (2.5,), style):
             labelled.append(token)
     if not is_small:
-        axes.scatter(*points[labelled].T, size, [KINDS[name] for name in kinds[labelled]], linewidths=0)
+        axes.scatter(*points[labelled].T, size, colours[labelled], linewidths=0)
     heading.set_text(f"{title}: {len(labels):,} tokens" + f", {len(labelled)} labelled" * (len(labelled) < len(labels)))
     return figure
 

@@ -33,16 +33,16 @@ class Embeddings:
         self.directions = self.table / np.maximum(np.linalg.norm(self.table, axis=1, keepdims=True), 1e-30)
         self.labels = [label(tokenizer, token) for token in range(len(self.table))]
 
-    def find(self, token: str | int) -> int:
-        """The id of a token, given as an id, as text or as its label. A word is found without its leading space."""
+    def find(self, token: str | int) -> list[int]:
+        """The ids of a token, given as an id, as text or as its label: with and without a leading space."""
         if not isinstance(token, str):
             require(token in range(len(self.labels)), f"No token has id {token}. The last is {len(self.labels) - 1}.")
-            return token
+            return [token]
         written = token.translate({ord(" "): "␣", ord("\n"): r"\n", ord("\t"): r"\t"})
-        for candidate in (written, f"␣{written}"):
-            if candidate in self.labels:
-                # Of two tokens that spell the same, the first is a fallback byte that the tokenizer never uses.
-                return len(self.labels) - 1 - self.labels[::-1].index(candidate)
+        # Of two tokens that spell the same, the earlier is a fallback byte that the tokenizer never uses.
+        ids = {label: id_ for id_, label in enumerate(self.labels)}
+        if found := [ids[label] for label in (written, f"␣{written}") if written and label in ids]:
+            return found
         pieces = [self.labels[piece] for piece in self.tokenizer.backend.encode(token, add_special_tokens=False).ids]
         options = dict.fromkeys([*difflib.get_close_matches(written, self.labels), *pieces[:5]] or self.labels[1:6])
         raise UserError(f"{token!r} is not one token of this vocabulary. Try one of: {' '.join(options)}")

@@ -89,7 +89,8 @@ def model_name(model: PathLike) -> str:
 
 
 def _find(embeddings: Embeddings, tokens: Tokens) -> list[int]:
-    return [embeddings.find(token) for token in ([tokens] if isinstance(tokens, str | int) else tokens)]
+    tokens = [tokens] if isinstance(tokens, str | int) else tokens
+    return [id_ for token in tokens for id_ in embeddings.find(token)]
 
 
 def _read_domains(model: Model, data: Mapping[str, PathLike]) -> dict[str, Domain]:

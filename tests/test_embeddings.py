@@ -55,8 +55,8 @@ def test_neighbours_go_by_angle_and_leave_out_padding(mlp_run):
 def test_a_token_is_found_as_typed_or_as_labelled(mlp_run):
     tokenizer = byte_pair_tokenizer([" c"] * 99 + [" ca"] * 9 + [" cat"], 260)
     embeddings = Embeddings(with_table(mlp_run, tokenizer, np.ones((260, 2))))
-    for typed, text in {"cat": " cat", " cat": " cat", "␣cat": " cat", "\n": "\n", r"\n": "\n", "c": "c"}.items():
-        assert [embeddings.find(typed)] == tokenizer.encode([text])[0]
+    for typed, texts in {"cat": [" cat"], " cat": [" cat"], "␣cat": [" cat"], r"\n": ["\n"], "c": ["c", " c"]}.items():
+        assert [[id_] for id_ in embeddings.find(typed)] == tokenizer.encode(texts)
     with pytest.raises(octavo.UserError, match=r"not one token.*␣cat"):
         embeddings.find("cats")
 
@@ -76,7 +76,9 @@ def test_vowels_cluster_in_makemores_model(tmp_path):
     """On the built-in names, and for a fifth of its steps."""
     changes = {"data.path": "builtin:names", "steps": 40_000, "log_every": 40_000}
     embeddings = Embeddings(octavo.train(override(octavo.load_config("makemore"), changes), tmp_path))
-    vowels, others = (embeddings.directions[[*map(embeddings.find, letters)]] for letters in ("aeiou", "bcdlmnrst"))
+    vowels, others = (
+        embeddings.directions[[*map(embeddings.labels.index, letters)]] for letters in ("aeiou", "bcdlmnrst")
+    )
     among, across = (vowels @ vowels.T)[np.triu_indices(5, 1)], vowels @ others.T
     assert among.mean() > across.mean() + 0.3
 

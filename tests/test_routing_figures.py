@@ -11,12 +11,14 @@ from moe_lm.analysis.routes import Routes
 from moe_lm.analysis.statistics import routing_figures
 
 
-def figures_of(tokens, experts, num_experts=8):
+def figures_of(tokens, experts, num_experts=8, passage=10**9):
     """`tokens` has a row a domain, and `experts` one or k choices for each token."""
     routes = {}
     for domain, (row, choices) in enumerate(zip(tokens, experts, strict=True)):
         choices = np.asarray(choices).reshape(len(row), 1, -1)
-        routes[f"d{domain}"] = Routes(np.asarray(row), np.arange(len(row)) > 0, choices, np.ones(choices.shape))
+        routes[f"d{domain}"] = Routes(
+            np.asarray(row), np.arange(len(row)) % passage > 0, choices, np.ones(choices.shape)
+        )
     figures = routing_figures(routes, num_experts, str)
     return figures | figures["layers"][0]
 
@@ -40,7 +42,7 @@ def test_routing_by_token_is_all_syntax():
     token, topic = figures["information"]["token"], figures["information"]["domain_given_token"]
     assert (figures["entropy"], token["bits"], token["ceiling"]) == (3, 3, 3)
     assert token["excess"] == pytest.approx(3, abs=0.005)
-    assert topic == {"bits": 0, "shuffled": 0, "shuffled_std": 0, "excess": 0, "ceiling": 0}
+    assert topic == {"bits": 0, "shuffled": 0, "shuffled_std": 0, "excess": 0, "ceiling": 0, "placebo": 0}
     assert figures["shares"]["first_choice"]["d2"] == [1 / 8] * 8
     assert figures["repeats"]["first_choice"]["rate"] == 0
     assert figures["characteristic_tokens"][3] == [
@@ -95,6 +97,20 @@ def test_domains_that_differ_only_in_their_tokens_show_no_topic():
     assert information["domain_given_token"]["excess"] == pytest.approx(0, abs=0.01)
     everywhere = plain_information(rng.permutation(experts.ravel()), np.repeat([0, 1], 10_000), tokens.ravel())
     assert everywhere > 2 * information["domain_given_token"]["shuffled"]
+
+
+def test_the_placebo_tells_a_router_that_follows_passages_from_one_that_follows_domains():
+    rng = np.random.default_rng(3)
+    tokens = rng.integers(16, size=(4, 10_000))
+    by_passage, by_domain = rng.integers(32, size=(4, 100)), 8 * np.arange(4)[:, None] + rng.integers(2, size=(4, 100))
+    lucky, real = (
+        figures_of(tokens, experts.repeat(100, axis=1), 32, passage=100)["information"]["domain_given_token"]
+        for experts in (by_passage, by_domain)
+    )
+    # 400 passages are 400 draws, however many tokens they hold.
+    assert [lucky["excess"], lucky["placebo"]] == pytest.approx([31 * 3 / (2 * 400 * NATS)] * 2, abs=0.05)
+    assert real["excess"] > 1.95
+    assert real["placebo"] < 0.1
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -5,9 +5,10 @@ after a shuffle that breaks the link in question and no other.
 """
 
 import numpy as np
-from jaxtyping import Int, Integer
+from jaxtyping import Bool, Int, Integer
 
 SHUFFLES = 10
+PLACEBOS = 4
 
 Labels = Integer[np.ndarray, " tokens"]
 Estimate = dict[str, float]
@@ -33,7 +34,7 @@ def shuffle_within(groups: Labels, rng: np.random.Generator) -> Int[np.ndarray, 
 class Information:
     """I(expert; about | given), for any layer's experts."""
 
-    def __init__(self, about: Labels, given: Labels | None = None) -> None:
+    def __init__(self, about: Labels, given: Labels | None = None, shuffles: int = SHUFFLES) -> None:
         self.given = np.zeros(len(about), np.uint8) if given is None else given
         self.both = pair(self.given, about)
         self.given_entropy = entropy(self.given)
@@ -41,7 +42,7 @@ class Information:
         """H(about | given): what is left to tell."""
         # A shuffle across groups would also break the link with `given`, and overstate the bias.
         rng = np.random.default_rng(0)
-        self.shuffles = [shuffle_within(self.given, rng) for _ in range(SHUFFLES)]
+        self.shuffles = [shuffle_within(self.given, rng) for _ in range(shuffles)]
 
     def __call__(self, experts: Labels) -> Estimate:
         # I(E; A | G) = H(A | G) + H(E, G) - H(E, A, G), and the shuffles change only the last term.
@@ -57,6 +58,22 @@ class Information:
             "excess": bits - float(np.mean(shuffled)),
             "ceiling": min(self.uncertainty, _tidy(with_given - self.given_entropy)),
         }
+
+
+class Placebo:
+    """The excess of I(expert; domain | token) when domains are dealt out at random, a passage at a time.
+
+    A shuffle takes tokens as independent. A router that stays with one expert through a passage, whatever its domain,
+    beats that baseline by luck when passages are few. This measures the luck.
+    """
+
+    def __init__(self, domains: Labels, tokens: Labels, follows: Bool[np.ndarray, " tokens"]) -> None:
+        passages, rng = np.cumsum(~follows), np.random.default_rng(0)
+        dealt = (rng.choice(domains, passages[-1] + 1)[passages] for _ in range(PLACEBOS))
+        self.questions = [Information(fake, given=tokens, shuffles=2) for fake in dealt]
+
+    def __call__(self, experts: Labels) -> float:
+        return float(np.mean([information(experts)["excess"] for information in self.questions]))
 
 
 def _tidy(bits: float) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Integer
 
-from moe_lm.analysis.information import Information, Labels, entropy, pair, shuffle_within
+from moe_lm.analysis.information import Information, Labels, Placebo, entropy, pair, shuffle_within
 from moe_lm.analysis.routes import Routes
 
 CHARACTERISTIC_TOKENS = 10
@@ -27,7 +27,7 @@ def routing_figures(routes: dict[str, Routes], num_experts: int, label: Callable
         "domain": Information(domains),
         "domain_given_token": Information(domains, given=tokens),
     }
-    neighbours = Neighbours(follows, domains, names)
+    placebo, neighbours = Placebo(domains, tokens, follows), Neighbours(follows, domains, names)
     _, num_layers, top_k = routes[names[0]].experts.shape
 
     def layer_figures(layer: int) -> dict[str, Any]:
@@ -35,11 +35,13 @@ def routing_figures(routes: dict[str, Routes], num_experts: int, label: Callable
         choices = np.concatenate(list(by_domain.values()))
         first = choices[:, 0].copy()
         widths = {"first_choice": 1, "any_choice": top_k}
+        information = {name: question(first) for name, question in questions.items()}
+        information["domain_given_token"]["placebo"] = placebo(first)
         return {
             "layer": layer,
             "entropy": entropy(first),
             "load": shares(first[:, None], num_experts),
-            "information": {name: information(first) for name, information in questions.items()},
+            "information": information,
             "shares": {
                 kind: {name: shares(experts[:, :k], num_experts) for name, experts in by_domain.items()}
                 for kind, k in widths.items()

@@ -39,20 +39,24 @@ def main(arguments: list[str]) -> None:
         return
     has_topic = report.figures["domain_entropy_given_token"] > 0
     terminal.print_table(
-        ("layer", "entropy", "syntax", "topic", "same expert as before", "shuffled"),
+        ("layer", "entropy", "syntax", "topic", "placebo", "repeats", "by chance"),
         (
             (
                 str(layer["layer"]),
                 bits(layer["entropy"]),
                 bits(layer["information"]["token"]["excess"]),
                 bits(layer["information"]["domain_given_token"]["excess"]) if has_topic else "n/a",
+                bits(layer["information"]["domain_given_token"]["placebo"]) if has_topic else "n/a",
                 percent(layer["repeats"]["first_choice"]["rate"]),
                 percent(layer["repeats"]["first_choice"]["shuffled"]),
             )
             for layer in report.figures["layers"]
         ),
     )
-    terminal.say("Of the first expert, in bits. Syntax and topic are the excess over a shuffled baseline.")
+    terminal.say(
+        "All of the first expert. Syntax and topic are bits over a shuffled baseline; the placebo is topic by luck.\n"
+        "Repeats are how often a token has the expert of the one before."
+    )
 
 
 def name_domains(entries: list[str]) -> dict[str, str]:

@@ -14,6 +14,7 @@ function paint(element, experts) {
   const width = 100 / experts.length;
   const stripes = experts.map((expert, index) => `${colour(expert)} ${index * width}% ${(index + 1) * width}%`);
   element.style.setProperty("--stripes", stripes);
+  element.style.setProperty("--tokens", experts.length);
   element.dataset.experts = experts.filter((expert) => expert !== null);
 }
 
