@@ -1,9 +1,12 @@
 import csv
 import gzip
 import io
+import lzma
 import os
 import random
+import shutil
 import unicodedata
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -102,6 +105,23 @@ def test_a_folder_is_read_in_order_without_what_is_no_data(tmp_path):
     assert read(write(tmp_path / "b/3.jsonl", json_lines(["record"])).parent / "[23R]*") == ["two", "record"]
 
 
+def test_runs_and_prepared_corpora_inside_the_data_are_no_data(tmp_path):
+    stored = Path(__file__).parent / "stored"
+    write(tmp_path / "a.txt", "one")
+    shutil.copytree(stored / "corpus-v1", tmp_path / "prepared")
+    assert read(tmp_path / "**") == ["one"]
+    shutil.copytree(stored / "run-v1", tmp_path / "runs/mlp")
+    assert read(tmp_path) == ["one"]
+
+
+def test_raw_text_named_like_a_manifest_is_never_called_a_damaged_corpus(tmp_path):
+    write(tmp_path / "corpus.json", json_lines(TEXTS))
+    assert read(tmp_path) == TEXTS
+    BYTES.save(tmp_path)
+    with pytest.raises(UserError, match=r"tokenizer\.json, line 1: no field 'text'"):
+        read(tmp_path)
+
+
 GOOD = json_lines(["one", "two"])
 
 
@@ -130,6 +150,7 @@ GOOD = json_lines(["one", "two"])
         ("a.jsonl.gz", gzip.compress(json_lines(SENTENCES).encode())[:-20], "a.jsonl.gz is damaged"),
         ("a.jsonl.zst", zstd(json_lines(SENTENCES))[:-20], "a.jsonl.zst is damaged"),
         ("a.txt.gz", "not compressed at all", "a.txt.gz is damaged"),
+        ("a.jsonl.xz", lzma.compress(GOOD.encode()), "a.jsonl.xz, line 1: .*unpack it"),
         ("a.zip", b"PK\x05\x06" + bytes(18), "a.zip is an archive.*Unpack it"),
         ("missing.txt", None, "missing.txt: no such file"),
     ],

@@ -15,7 +15,7 @@ from lm_core.data.cache import hash_of
 from lm_core.data.config import DataConfig
 from lm_core.data.download import download, is_url
 from lm_core.data.meter import Meter
-from lm_core.data.store import UNFINISHED, is_prepared
+from lm_core.data.store import UNFINISHED, is_prepared, is_versioned
 from lm_core.errors import UserError, require, suggest
 from lm_core.paths import cache_folder
 
@@ -66,7 +66,7 @@ def _expand(path: str, config: DataConfig) -> list[File]:
     if os.path.isfile(path):
         return [_describe(path, config)]
     require(not is_prepared(path), f"{path} is a prepared corpus, and raw text is needed here. Pass its source files.")
-    matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+    matches = [path] if os.path.exists(path) else _glob(path)
     require(matches, f"Cannot read {path}: no such file or folder. Check the path.")
     files = [_describe(name, config) for name in sorted({name for match in matches for name in _walk(match, set())})]
     if any(file.format in FORMATS.values() for file in files):
@@ -75,11 +75,22 @@ def _expand(path: str, config: DataConfig) -> list[File]:
     return files
 
 
+def _glob(pattern: str) -> list[str]:
+    matches = glob.glob(pattern, recursive=True)
+    prepared = set(filter(is_prepared, set(map(os.path.dirname, matches))))
+    return [match for match in matches if os.path.dirname(match) not in prepared]
+
+
+def _is_output(folder: str) -> bool:
+    """A prepared corpus or a run. With `data.path=.`, a run lies inside its own data."""
+    return is_prepared(folder) or is_versioned(os.path.join(folder, "config.json"))
+
+
 def _walk(path: str, seen: set[str]) -> Iterator[str]:
-    """Follows links, and passes over hidden files and prepared corpora."""
+    """Follows links, and passes over hidden files, prepared corpora and runs."""
     if not os.path.isdir(path):
         yield path
-    elif (real := os.path.realpath(path)) not in seen and not is_prepared(path):
+    elif (real := os.path.realpath(path)) not in seen and not _is_output(path):
         seen.add(real)
         names = sorted(os.listdir(path))
         require(UNFINISHED not in names, f"{path} is a corpus whose upload did not finish. Run `octavo prepare` again.")

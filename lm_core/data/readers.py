@@ -208,9 +208,9 @@ def _open_text(file: File, meter: Meter) -> Iterator[IO[str]]:
 def _require_decoded(text: str, file: File, line: int) -> None:
     if match := _surrogate_in(text):
         line += text.count("\n", 0, match.start())
-        raise _at(file, line, f"bytes that are not {file.encoding}. {_CHOOSE_ENCODING}")
+        raise _at(file, line, f"bytes that are not {file.encoding}. {_CHOOSE_ENCODING} {_NOT_TEXT}")
     if line == 1 and "\0" in text[:1000]:  # UTF-16 with no byte-order mark can pass for UTF-8.
-        raise _at(file, line, f"zero bytes, so it is not text in {file.encoding}. {_CHOOSE_ENCODING}")
+        raise _at(file, line, f"zero bytes, so it is not text in {file.encoding}. {_CHOOSE_ENCODING} {_NOT_TEXT}")
 
 
 def _surrogate_in(text: str) -> re.Match[str] | None:
@@ -223,6 +223,7 @@ def _surrogate_in(text: str) -> re.Match[str] | None:
 
 _CHOOSE_FIELD = "Choose the field with --field or data.field."
 _CHOOSE_ENCODING = "Name the file's encoding, such as cp1252 or utf-16, with --encoding or data.encoding."
+_NOT_TEXT = "If it is no text file, such as .xz, .tar, .xlsx or .pdf, unpack it, export it or leave it out."
 
 
 def place(file: File, line: int) -> str:

@@ -130,12 +130,17 @@ def write_manifest(folder: Path, sources: dict[str, Any], tokenizer: Tokenizer, 
 
 
 def is_prepared(folder: str | Path) -> bool:
-    """Raw text may be named corpus.json too."""
+    """Raw text may be named corpus.json too, and a damaged manifest is known by the tokens beside it."""
     path = os.path.join(folder, MANIFEST)
+    return os.path.isfile(path) and (is_versioned(path) or any(Path(folder).glob("*.train.npy")))
+
+
+def is_versioned(path: str) -> bool:
+    """Whether a file begins as a corpus's manifest and a run's record do."""
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
-        return os.path.exists(os.path.join(folder, "tokenizer.json")) or bool(_MANIFEST_START.match(file.read(100)))
+        return bool(_MANIFEST_START.match(file.read(100)))
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
