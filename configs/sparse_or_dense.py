@@ -3,8 +3,7 @@
 octavo sweep --sweep=sparse_or_dense
 """
 
-from octavo import Config, load_config
-from octavo.sweeps.space import Sweep
+from octavo import Config, Sweep, load_config
 
 
 def get_config() -> Config:

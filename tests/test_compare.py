@@ -41,7 +41,7 @@ def test_seeds_are_pooled_and_other_runs_only_counted(plant, command, tmp_path):
     plant("sweep/again", 2, {"seed": 1, "data.path": "/moved.txt"})
     plant("sweep/diverged", 0, {"seed": 3}, outcome=Outcome("diverged", 30))
     plant("sweep/stopped", 0, {"seed": 4}, step=10)
-    plant("dense", 2.5, {"model.num_experts": 1})
+    plant("dense", 2.5, {"model.num_experts": 1}, outcome=Outcome("finished", 10, {"test/loss": 7}))
     plant("pruned", 0, {"model.num_experts": 4}, step=10, outcome=Outcome("pruned", 10))
     before = snapshot(tmp_path)
     dense, sparse, pruned = compare([tmp_path / "runs", tmp_path / "runs/dense"])
@@ -50,6 +50,7 @@ def test_seeds_are_pooled_and_other_runs_only_counted(plant, command, tmp_path):
     assert sparse.metrics["validation/loss"] == pytest.approx((3, 7**0.5))
     assert sparse.metrics["test/loss"] == pytest.approx((4, 7**0.5))
     assert (dense.metrics["seconds"], len(dense.runs), pruned.metrics) == ((5, None), 1, {})
+    assert "test/loss" not in dense.metrics  # That score was of step 10, before the run was given more.
     expert, router = 3 * 16 * 24, 8 * 16
     assert sparse.active_parameters - dense.active_parameters == expert + router
     assert sparse.total_parameters - sparse.active_parameters == 6 * expert

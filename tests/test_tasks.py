@@ -94,7 +94,7 @@ def test_accuracy_and_its_error_have_worked_values(mlp_run, tmp_path):
 def test_public_files_get_the_prompts_of_the_harness(tmp_path):
     write_items(tmp_path / "piqa/valid.jsonl", [{"goal": "Dry it", "sol1": "sun", "sol2": "rain"}] * 2)
     (tmp_path / "piqa/valid-labels.lst").write_bytes(b"\xef\xbb\xbf0\r\n1\r\n\r\n")
-    write_items(tmp_path / "arc.jsonl", [{"query": "Question: Why?", "choices": ["a", "b", "c"], "gold": 2}])
+    write_items(tmp_path / "arc.jsonl", [{"query": "Question: Why?", "choices": ["a", "b", "c"], "gold": "2"}])
     for name in "ba":
         write_items(tmp_path / f"blimp/{name}.jsonl", [{"sentence_good": name, "sentence_bad": "x", "UID": name}])
     tasks = read_tasks([tmp_path / "piqa/valid.jsonl", tmp_path / "arc.jsonl", tmp_path / "blimp"])

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -81,7 +82,9 @@ def _read_lines(path: epath.Path) -> list[tuple[str, str]]:
         raise UserError(f"Cannot read the task file {path}: {error.strerror or 'it does not exist'}.") from error
     except UnicodeError as error:
         raise UserError(f"Cannot read {path}: {error}. Save it as UTF-8.") from error
-    return [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    return [
+        (f"{path}, line {number}", line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()
+    ]
 
 
 def _read_labels(items: epath.Path, count: int) -> list[int]:
@@ -112,12 +115,13 @@ def _item(record: dict[str, Any], place: str) -> Item:
         len(choices) > 1 and all(isinstance(choice, str) and choice for choice in choices),
         f"{place} needs at least two choices, each of them text that is not empty.",
     )
+    index = str(gold).removesuffix(".0")  # As exports write it: 1, 1.0 or "1".
     require(
-        type(gold) is int and 0 <= gold < len(choices),
+        index in map(str, range(len(choices))),
         f"{place}: the right choice is a whole number from 0 to {len(choices) - 1}, not {gold!r}.",
     )
     try:
         "".join([context, *choices]).encode()
     except UnicodeError as error:
         raise UserError(f"{place} holds half of a surrogate pair. Repair or remove that escape.") from error
-    return Item(context, choices, gold, place)
+    return Item(context, choices, int(index), place)

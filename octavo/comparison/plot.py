@@ -1,5 +1,7 @@
 """Quality against active parameters, dense beside sparse; or any metric against any other figure."""
 
+import itertools
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -81,29 +83,33 @@ def _series(points: list[_Point], x: str) -> dict[str, list[_Point]]:
     def split(by: list[str]) -> dict[str, list[_Point]]:
         series: dict[str, list[_Point]] = {}
         for point in sorted(points, key=lambda point: point.x):
-            row = point.row
-            kind = "sparse" if row.active_parameters < row.total_parameters else "dense"
-            parts = [
-                f"{key}={spell(row.settings[name])}" for name, key in short_keys(by).items() if name in row.settings
-            ]
-            series.setdefault(", ".join([kind, *parts]), []).append(point)
+            series.setdefault(_series_name(point.row, by), []).append(point)
         return series
 
     def overlaps(by: list[str]) -> int:
-        """Points of a series that stand at the same place. Time is never quite equal, so there it goes by size."""
-        places = [
-            {point.row.active_parameters if x in point.row.metrics else point.x for point in series}
+        """Points of a series that stand at nearly the same place. Time is noisy, so there it goes by size."""
+        places = (
+            sorted(point.row.active_parameters if x in point.row.metrics else point.x for point in series)
             for series in split(by).values()
-        ]
-        return len(points) - sum(map(len, places))
+        )
+        closeness = 0 if x in points[0].row.settings else 0.05
+        return sum(math.isclose(a, b, rel_tol=closeness) for series in places for a, b in itertools.pairwise(series))
 
     by = [name for name in names if name in ("model", "model.router")]
     while overlaps(by) and (others := [name for name in names if name not in by]):
         best = min(others, key=lambda name: (overlaps([*by, name]), len(split([*by, name]))))
-        if len(split([*by, best])) > MAX_SERIES:
+        if overlaps([*by, best]) == overlaps(by) or len(split([*by, best])) > MAX_SERIES:
             break
         by.append(best)
     return split(by)
+
+
+def _series_name(row: Row, by: list[str]) -> str:
+    is_sparse = row.active_parameters < row.total_parameters
+    unused = ("model.router", "model.top_k") if row.settings.get("model.num_experts") == 1 else ()
+    names = [name for name in by if name in row.settings and not name.startswith(unused)]
+    parts = (f"{short}={spell(row.settings[name])}" for name, short in short_keys(names).items())
+    return ", ".join(["sparse" if is_sparse else "dense", *parts])
 
 
 def _draw(axes: "Axes", name: str, points: list[_Point], y: str, colour: str, marker: str) -> None:

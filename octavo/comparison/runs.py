@@ -59,6 +59,8 @@ def read_result(folder: epath.Path, exam: Exam) -> Result:
     config = Config.from_json(record["config"])
     result = functools.partial(Result, folder, config, record["corpus_fingerprint"])
     step = records[-1]["step"] if records else 0
+    if outcome and step > outcome.step:  # Somebody has trained it further since.
+        outcome = None
     if outcome and outcome.status == "diverged":
         return result("diverged", outcome.step, {})
     if step < config.steps:

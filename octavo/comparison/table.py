@@ -31,6 +31,7 @@ def readable_table(rows: Sequence[Row], more_metrics: Sequence[str] = ()) -> tup
     for name in more_metrics:
         require(name in known or not known, f"No finished run has the metric {name!r}. {suggest(name, known)}")
     usual = [name for name in known if name in ("validation/loss", "test/loss") or name.endswith("/accuracy")]
+    usual += [name for row in rows for name, (mean, _) in row.metrics.items() if name.endswith("/skipped") and mean]
     metrics = list(dict.fromkeys([*usual, *more_metrics, "seconds"]))
     sizes = {"active": "active_parameters", "total": "total_parameters"}
     if all(row.active_parameters == row.total_parameters for row in rows):
@@ -53,7 +54,15 @@ def _seeds(row: Row) -> str:
 
 
 def _mean_and_spread(spread: Spread, name: str) -> str:
-    digits = 0 if spread.mean >= 1000 else 1 if name == "seconds" else 3 if name.endswith("accuracy") else 4
+    digits = (
+        0
+        if spread.mean >= 1000 or name.endswith("/skipped")
+        else 1
+        if name == "seconds"
+        else 3
+        if name.endswith("accuracy")
+        else 4
+    )
     return " ± ".join(f"{number:,.{digits}f}" for number in spread if number is not None)
 
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +18,7 @@ from octavo.sweeps.names import label, trial_name
 MAX_TRIALS = 10_000
 
 Overrides = Mapping[str, Any]
-Axis = Iterable[Any] | Mapping[str, Overrides]
+Axis = Collection[Any] | Mapping[str, Overrides]
 """Under a dotted setting, its values. Or, under any name, labelled groups of settings that change together."""
 
 
@@ -171,7 +171,9 @@ def _typed(numbers: Range, types: tuple[Any, ...]) -> Range:
 
 
 def _choices(key: str, axis: Axis) -> dict[str, Overrides]:
-    require(isinstance(axis, Iterable) and not isinstance(axis, str), f"{key} needs a list of values, not {axis!r}.")
+    # A set of strings has another order in each process, and workers would disagree on their shares.
+    is_list = isinstance(axis, Collection) and not isinstance(axis, str | Set)
+    require(is_list, f"{key} needs a list of values, not {axis!r}.")
     if isinstance(axis, Mapping):
         for name, overrides in axis.items():
             require(isinstance(overrides, Mapping), f'{key}: {name!r} needs settings, such as {{"model.dim": 64}}.')
