@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -105,14 +106,13 @@ class Chunks:
         self._compiled, self.zero_sums = _compile(Dials(0, 0.0, 0.0).set_in(config), layout, mesh, block)
 
     def run(
-        self, state: TrainState, sums: dict[str, np.ndarray], step: int, last_step: int
-    ) -> tuple[TrainState, dict[str, np.ndarray]]:
-        """Trains from `step` towards `last_step`, and stops early at the end of a block."""
+        self, state: TrainState, sums: Mapping[str, Any], step: int, last_step: int
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """Trains from `step` towards `last_step`, stopping early at the end of a block. Returns without waiting."""
         index = step // self._block_steps
         self._blocks = {i: self._blocks.get(i) or self._reader.submit(self._read, i) for i in (index, index + 1)}
         last_step = min(last_step, (index + 1) * self._block_steps)
-        state, sums = self._compiled(self._dials, state, sums, self._blocks[index].result(), np.int32(last_step))
-        return state, jax.device_get(sums)
+        return self._compiled(self._dials, state, sums, self._blocks[index].result(), np.int32(last_step))
 
     def _read(self, index: int) -> Windows:
         steps = index * self._block_steps + np.arange(self._block_steps)
