@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: train test lint peers
 
-train: $(VENV)/has-test
+train: $(VENV)/has-octavo
 	$(BIN)/python train.py --config=configs/moe.py $(ARGS)
 
 test: $(VENV)/has-test
@@ -19,11 +19,15 @@ lint: $(VENV)/has-lint
 # PyTorch and transformers. With them, `make test` includes the parity tests.
 peers: $(VENV)/has-peers
 
-$(BIN)/python:
+$(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit("Octavo needs Python 3.11 or newer: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 
+$(VENV)/has-octavo: pyproject.toml requirements.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
 # Installs Octavo with one of the extras in pyproject.toml.
-$(VENV)/has-%: pyproject.toml requirements.txt | $(BIN)/python
+$(VENV)/has-%: pyproject.toml requirements.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

@@ -1,6 +1,6 @@
 """The same as `octavo train`. See `python train.py --help`."""
 
-from octavo.commands import main
+from octavo.commands import launch
 
 if __name__ == "__main__":
-    main("train")
+    launch("train")

@@ -11,6 +11,9 @@ from typing import Any, Literal, Self
 
 from lm_core.errors import UserError, require, suggest
 
+PACKAGES = ("lm_core", "mlp_lm", "moe_lm")
+OWN = "own:"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -46,19 +49,25 @@ class Settings:
 
     def to_json(self) -> dict[str, Any]:
         fields = {name: _to_json(getattr(self, name)) for name in _field_types(type(self))}
-        return {"type": type(self).__name__, **fields}
+        return {"type": _stored_name(type(self)), **fields}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Looks the stored type up among the classes already defined: it never imports one."""
         values = dict(stored)
-        name = values.pop("type", cls.__name__)
-        classes = {known.__name__: known for known in _family(cls)}
+        name = values.pop("type", _stored_name(cls))
+        classes = {_stored_name(known): known for known in _family(cls)}
         require(
             name in classes,
-            f"This run uses {name!r}, which is not part of Octavo. Pass the file that defines it as --config=FILE.",
+            f"This run uses {name.removeprefix(OWN)!r}, which is not part of Octavo. "
+            "Pass the file that defines it as --config=FILE.",
         )
         return classes[name](**values)
+
+
+def _stored_name(cls: type) -> str:
+    """A user's class is marked, so that a built-in one of the same name never stands in for it."""
+    return cls.__name__ if cls.__module__.partition(".")[0] in PACKAGES else OWN + cls.__name__
 
 
 def _field_types(cls: type[Settings]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-from octavo.commands import main
+from octavo.commands import launch
 
 if __name__ == "__main__":
-    main()
+    launch()

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import octavo
+from lm_core.data.prepare import open_corpus
+from lm_core.model import NO_DOMAIN
+from lm_core.scoring import Score, score_split
 from moe_lm.routers import ByDomain, DocumentPool
 from octavo.config_files import override
 from studies import common
@@ -38,6 +41,12 @@ def bits(layers: list[dict[str, Any]], about: str) -> float:
     return statistics.fmean(layer["information"][about]["excess"] for layer in layers)
 
 
+def unlabelled_loss(model: octavo.Model) -> float:
+    """The test loss when no router is told the domain."""
+    sources = open_corpus(common.config_of(model).data).sources.values()
+    return Score.total(score_split(model, source.splits["test"], domain=NO_DOMAIN) for source in sources).loss
+
+
 def hit_rate(model: octavo.Model) -> float:
     """With 3 of the 10 experts cached, while sampling from a prompt of each domain in turn."""
     assert model.run
@@ -51,9 +60,11 @@ def hit_rate(model: octavo.Model) -> float:
 def table() -> Iterator[dict[str, object]]:
     for row, models in common.run("syntax_or_topic", get_config(), get_sweep()):
         reports = [octavo.routing_report(model, max_tokens=20_000).figures["layers"] for model in models]
+        is_labelled = row.settings["model.router"] == "ByDomain"
         yield {
             "Router": row.settings["model.router"],
             "Test loss": common.pooled(row, "test/loss"),
+            "Without labels": common.spread([unlabelled_loss(model) for model in models]) if is_labelled else "same",
             "Bits about the token": common.spread([bits(layers, "token") for layers in reports], 2),
             "Bits about the domain, given the token": common.spread(
                 [bits(layers, "domain_given_token") for layers in reports], 2

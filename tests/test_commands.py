@@ -3,6 +3,8 @@ import json
 import pytest
 
 import octavo
+from octavo.commands.flags import parse
+from octavo.commands.train import Flags
 from tests.helpers import run_python
 
 
@@ -80,3 +82,18 @@ print(jax.device_count())
 """
     result = run_python("-c", script)
     assert result.stdout == "3\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "overrides"),
+    [
+        (["--config.model.remat", "--config.steps=5"], {"model.remat": True, "steps": 5}),
+        (["--config.model.remat=true", "--config.model.tie_embeddings", "False"], {"model.remat": True}),
+        (["--config.optimizer.boundaries=0.5,0.7"], {"optimizer.boundaries": (0.5, 0.7)}),
+        (["--config.optimizer.boundaries", "0.5", "0.7"], {"optimizer.boundaries": (0.5, 0.7)}),
+        (["--config.optimizer.clip_norm=None"], {"optimizer.clip_norm": None}),
+    ],
+)
+def test_overrides_as_people_type_them(arguments, overrides):
+    default = Flags(config=octavo.load_config("moe"), workdir="")
+    assert parse(Flags, "train", arguments, default).config == octavo.load_config("moe", overrides)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import octavo
+from moe_lm.routers import Router
 from octavo import Config, UserError, load_config
 from octavo.config_files import bundled_configs
 
@@ -46,3 +47,10 @@ def test_a_stored_router_that_is_not_loaded_asks_for_its_file():
     stored = load_config("moe").model.to_json() | {"router": {"type": "Mine"}}
     with pytest.raises(UserError, match=r"'Mine'.*--config=FILE"):
         octavo.TransformerConfig.from_json(stored)
+
+
+def test_a_users_router_is_never_taken_for_the_built_in_one_of_its_name():
+    built_in = load_config("moe").model.router
+    own = type("TopK", (type(built_in),), {"__module__": "mine"})()
+    assert own.to_json()["type"] != built_in.to_json()["type"]
+    assert [type(Router.from_json(router.to_json())) for router in (built_in, own)] == [type(built_in), type(own)]

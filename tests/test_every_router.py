@@ -1,6 +1,7 @@
 """What must hold for any router."""
 
 import dataclasses
+import logging
 import sys
 
 import jax
@@ -28,7 +29,7 @@ from tests.helpers import (
     tiny,
 )
 
-ROUTERS = [TopK(), LossFree(), AllExperts(), Tree(), DocumentPool(), ByDomain()]
+ROUTERS = [TopK(), LossFree(), AllExperts(), Tree(), DocumentPool(), ByDomain(groups=2)]
 each_router = pytest.mark.parametrize("router", ROUTERS, ids=lambda router: type(router).__name__)
 
 
@@ -62,7 +63,7 @@ def gradients_and_state(routers):
     batch, results = jax.device_get(random_batch(4, 8)), []
     batch = batch._replace(inputs=Inputs(*batch.inputs[:3], np.arange(4, dtype=np.int32)))
     for router in routers:
-        model = tiny(router=router, num_layers=1)
+        model = tiny(router=router, num_layers=1, shared_expert_dim=8)
         config, mesh = octavo.Config(model=model, data=octavo.DataConfig(path="unused")), MeshConfig().build(model)
         variables = jax.device_put(init(model), shardings(abstract_variables(model, mesh)))
         with jax.set_mesh(mesh):
@@ -79,8 +80,16 @@ def test_every_router_learns_and_learns_the_same_on_a_mesh():
         assert all(leaf.any() for leaf in jax.tree.leaves(gradients["layer_0"]["experts"]["router"]))
 
 
-def test_a_routers_state_survives_a_resume(text_file, tmp_path):
-    config = moe_config(text_file, {"model.router": LossFree(), "steps": 10})
+@each_router
+def test_the_routing_report_takes_any_router(router, moe_run):
+    config = tiny(router=router, num_layers=1)
+    figures = octavo.routing_report(dataclasses.replace(moe_run, config=config, variables=init(config))).figures
+    assert figures["top_k"] == (1 if isinstance(router, Tree) else 2)
+    assert sum(figures["layers"][0]["load"]) == pytest.approx(1)
+
+
+def test_a_routers_state_and_a_shared_expert_survive_a_resume(text_file, tmp_path):
+    config = moe_config(text_file, {"model.router": LossFree(), "model.shared_expert_dim": 8, "steps": 10})
     octavo.train(config, tmp_path / "broken", observer=StopAt(5))
     resumed, whole = (octavo.train(config, tmp_path / name).variables for name in ("broken", "whole"))
     assert_identical(resumed, whole)
@@ -97,3 +106,14 @@ def test_the_guides_router_trains_from_its_own_file_which_opening_the_run_needs(
     refused = run_python("eval.py", f"--model={tmp_path}")
     assert (refused.returncode, "'Noisy'" in refused.stderr, "--config=FILE" in refused.stderr) == (2, True, True)
     assert run_python("eval.py", f"--model={tmp_path}", example, "--split=test").returncode == 0
+
+
+def test_a_collapsed_router_is_named_in_a_warning(text_file, tmp_path, caplog, monkeypatch):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Collapsed(AllExperts):
+        def logits(self, layer, x):
+            return super().logits(layer, x).at[..., :2].add(20)
+
+    monkeypatch.setattr(logging.getLogger("lm_core"), "handlers", [caplog.handler])
+    octavo.train(moe_config(text_file, {"model.router": Collapsed(), "steps": 2}), tmp_path)
+    assert "Dead experts in layer 0: [2, 3, 4, 5, 6, 7]" in caplog.text

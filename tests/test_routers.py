@@ -110,5 +110,7 @@ def test_a_document_keeps_to_the_pool_that_its_prefix_favoured():
 def test_a_domain_has_its_own_experts_and_is_guessed_from_the_prefix_without_a_label():
     x = [[3.0, 0, 1, 2], [0, 1, 3, 2], [0, 9, 3, 2]]
     settings = {"matrices": {"logits": jnp.eye(4), "domain": jnp.eye(2, 4)}, "experts": 4, "top_k": 1}
-    chosen = {d: call(ByDomain(), x, domain=d, **settings)[0].experts.ravel().tolist() for d in (0, 1, NO_DOMAIN)}
+    chosen = {
+        d: call(ByDomain(groups=2), x, domain=d, **settings)[0].experts.ravel().tolist() for d in (0, 1, NO_DOMAIN)
+    }
     assert chosen == {0: [0, 2, 2], 1: [3, 3, 1], NO_DOMAIN: [0, 2, 1]}

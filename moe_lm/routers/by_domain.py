@@ -20,8 +20,8 @@ class ByDomain(TopK):
     A prompt or a new file has no label. There, a classifier that trains alongside guesses one from the text so far.
     """
 
-    groups: int = 2
-    """Groups of experts: as a rule, the number of sources."""
+    groups: int
+    """Groups of experts: the number of sources, or fewer. A group with no source would never train."""
 
     def route(self, layer: RouterLayer, x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode) -> Routing:
         require(

@@ -19,6 +19,24 @@ COMMANDS = {
     "lm_eval": "Run lm-evaluation-harness, with --model octavo.",
     "compare": "Tabulate and plot runs, with seeds pooled.",
 }
+OUT_OF_MEMORY = (
+    "The device ran out of memory. Try a smaller batch, more --config.microbatches or --config.model.remat; "
+    "`octavo train --dry_run` sizes a config, and `octavo sample --expert_cache` shrinks a sparse model."
+)
+
+
+def launch(command: str | None = None) -> None:
+    """The entry point of a process that runs one command.
+
+    On a CPU, XLA takes fresh memory for every call, and faulting it in page by page costs a tenth of the time. glibc
+    can use huge pages, but reads that setting only at start-up, so the commands that compute most start again with it.
+    """
+    is_heavy = (command or "".join(sys.argv[1:2])) in ("train", "eval", "sweep", "routing")
+    is_our_command_line = sys.argv[1:] == sys.orig_argv[1 - len(sys.argv) :] and "jax" not in sys.modules
+    if is_heavy and is_our_command_line and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+    main(command)
 
 
 def main(command: str | None = None) -> None:
@@ -27,41 +45,29 @@ def main(command: str | None = None) -> None:
     command = command or (arguments.pop(0) if arguments else "--help")
     if command in ("-h", "--help"):
         print("usage: octavo COMMAND [--help]\n", *(f"  {name:<12}{text}" for name, text in COMMANDS.items()), sep="\n")
-        return
-    if command in ("train", "eval", "sweep", "routing"):
-        _restart_with_huge_pages()
-    _run(command, arguments)
+    else:
+        _run(command, arguments)
 
 
 def _run(command: str, arguments: list[str]) -> None:
+    import jax
+
     from octavo.commands import terminal
 
     terminal.show_logs()
-    _cache_compilations()
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     try:
         require(command in COMMANDS, f"No command {command!r}. {suggest(command, COMMANDS)}")
         importlib.import_module(f"{__name__}.{command}").main(arguments)
     except (UserError, Diverged) as error:
         terminal.say(f"error: {error}", style="red")
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        terminal.say(f"error: {error}\n{OUT_OF_MEMORY}", style="red")
+        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def _restart_with_huge_pages() -> None:
-    """On a CPU, XLA takes fresh memory for every call, and faulting it in page by page costs a tenth of the time.
-
-    glibc reads its settings only at start-up. A program that merely calls `main` is not restarted.
-    """
-    is_our_command_line = sys.argv[1:] == sys.orig_argv[1 - len(sys.argv) :] and "jax" not in sys.modules
-    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ and is_our_command_line:
-        environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-
-
-def _cache_compilations() -> None:
-    import jax
-
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -1,8 +1,11 @@
 """Flags that several commands share, and how flags are parsed."""
 
 import argparse
+import functools
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
@@ -10,6 +13,7 @@ import octavo
 from lm_core.hosts import join_hosts
 
 T = TypeVar("T")
+ConfigFlags = Annotated[octavo.Config, tyro.conf.FlagConversionOff]
 
 
 def parse(flags: type[T], command: str, arguments: list[str], default: T | None = None) -> T:
@@ -17,11 +21,25 @@ def parse(flags: type[T], command: str, arguments: list[str], default: T | None 
     return tyro.cli(
         flags,
         prog=f"octavo {command}",
-        args=arguments,
+        args=[part for argument in _with_values(arguments, default) for part in argument],
         default=default or tyro.MISSING_NONPROP,
         use_underscores=True,
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.AvoidSubcommands),
     )
+
+
+def _with_values(arguments: list[str], default: object) -> Iterator[list[str]]:
+    """Lets a switch under `--config` stand alone or take true or false, and a list of numbers have commas."""
+    for argument, following in itertools.pairwise([*arguments, "--"]):
+        name, has_value, value = argument.partition("=")
+        current = functools.reduce(lambda group, part: getattr(group, part, None), name[2:].split("."), default)
+        is_setting = name.startswith("--config.")
+        if is_setting and isinstance(current, bool) and (has_value or following.startswith("-")):
+            yield [name, value.capitalize() if has_value else "True"]
+        elif is_setting and has_value and isinstance(current, tuple) and not any(isinstance(x, str) for x in current):
+            yield [name, *filter(None, value.strip("()[]").replace(" ", "").split(","))]
+        else:
+            yield [argument]
 
 
 def pop_config(arguments: list[str]) -> tuple[str | None, list[str]]:

@@ -24,7 +24,7 @@ def get_sweep() -> Sweep:
 
 
 def table() -> Iterator[dict[str, object]]:
-    for row, [model, *_] in common.run("sparse_or_dense", get_config(), get_sweep()):
+    for row, [model, *_] in common.run("sparse_against_dense", get_config(), get_sweep()):
         config = common.config_of(model)
         yield {
             "Model": "sparse" if row.settings["model.num_experts"] > 1 else "dense",
