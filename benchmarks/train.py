@@ -46,6 +46,8 @@ def time_transformers(
     import torch
 
     model = mixtral(config.model, experts_implementation=experts).to(device).train()
+    if dtype == "bfloat16 weights":  # grouped_mm ignores autocast, so only this way does it run in bfloat16.
+        model.bfloat16()
     if compiled:
         model.compile()
     settings = config.optimizer
@@ -91,7 +93,8 @@ def main(
         peers = list(others)
     else:
         # Without hardware for it, PyTorch's bfloat16 is about a hundred times slower.
-        for experts, dtype in itertools.product(("eager", "grouped_mm"), sorted({"float32", fastest_dtype()})):
+        dtypes = ["float32", "bfloat16", "bfloat16 weights"] if fastest_dtype() == "bfloat16" else ["float32"]
+        for experts, dtype in itertools.product(("eager", "grouped_mm"), dtypes):
             contenders[f"transformers {experts} {dtype}"] = functools.partial(time_transformers, config, experts, dtype)
         peers = ["transformers"]
     results = race(contenders, rounds, "tokens/s")
