@@ -45,12 +45,14 @@ def run_octavo(config: octavo.Config) -> tuple[float, float]:
     return speed, (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", float("nan"))
 
 
-def run_transformers(config: octavo.Config, experts: str, compiled: bool, on_gpu: bool) -> tuple[float, float]:
+def run_transformers(
+    config: octavo.Config, experts: str, dtype: str, compiled: bool, on_gpu: bool
+) -> tuple[float, float]:
     import torch
 
     if not on_gpu:  # Most CPUs emulate bfloat16, a hundred times slower.
         return time_transformers(config, experts, "float32"), float("nan")
-    return time_transformers(config, experts, "bfloat16", "cuda", compiled), torch.cuda.max_memory_allocated()
+    return time_transformers(config, experts, dtype, "cuda", compiled), torch.cuda.max_memory_allocated()
 
 
 def in_a_process(function: Callable[[], T]) -> T:
@@ -85,14 +87,15 @@ def main(shape: Literal["S", "M", "L", "G", "fine"] = "G", steps: int = 60, roun
         print("attention: the plain path, because cuDNN's does not run here")
 
     contenders = {"octavo": functools.partial(run_octavo, config)}
-    for experts, compiled in itertools.product(("eager", "grouped_mm"), (False, True) if on_gpu else (False,)):
-        label = f"transformers {experts}{' compiled' * compiled}"
-        contenders[label] = functools.partial(run_transformers, config, experts, compiled, on_gpu)
+    variants = (("bfloat16", "bfloat16 weights"), (False, True)) if on_gpu else (("float32",), (False,))
+    for experts, (dtype, compiled) in itertools.product(("eager", "grouped_mm"), itertools.product(*variants)):
+        label = f"transformers {experts} {dtype}{' compiled' * compiled}"
+        contenders[label] = functools.partial(run_transformers, config, experts, dtype, compiled, on_gpu)
     results = _take_turns(contenders, rounds)
     for label, result in results.items():
         mfu = result.speed * config.model.flops_per_token(config.data.seq_len) / peak
         speeds = f"{result.speed:>10,.0f} tokens/s (sd {statistics.pstdev(result.speeds):,.0f})"
-        print(f"{label:<36}{speeds:<34}MFU {mfu:<8.1%}peak {result.peak_megabytes:,.0f} MB")
+        print(f"{label:<52}{speeds:<34}MFU {mfu:<8.1%}peak {result.peak_megabytes:,.0f} MB")
     if len(results) == 1:
         sys.exit("No setting of transformers ran, so there is nothing to compare with.")
     print_ratio(results, "octavo", "transformers")

@@ -11,7 +11,7 @@ def get_config() -> Config:
         optimizer=OptimizerConfig(learning_rate=6e-4, warmup=0.02, weight_decay=0.1),
         steps=20_000,
         batch_size=128,
-        microbatches=16,
+        microbatches=64,  # Fits the 12 GB that JAX takes, even in float32. Lower it on a larger card.
         eval_every=500,
         eval_tokens=2**20,
     )

@@ -107,13 +107,12 @@ def load_picture(load: Float[np.ndarray, "layers experts"]) -> Summary.Image:
 
 
 def write_projector(folder: epath.Path, embedding: Float[np.ndarray, "vocab dim"], labels: Sequence[str]) -> None:
-    """The embedding projector's files, for the first `PROJECTOR_TOKENS` tokens."""
+    """The embedding projector's files, for the first `PROJECTOR_TOKENS` tokens. No label may hold white space."""
     labels = labels[:PROJECTOR_TOKENS]
     np.savetxt(vectors := io.StringIO(), np.asarray(embedding[: len(labels)], np.float32), "%.4g", "\t")
     (folder / "projector").mkdir(exist_ok=True)
     (folder / "projector" / "vectors.tsv").write_text(vectors.getvalue())
-    # A label is one line that is not blank, so white space is spelt out.
-    lines = "".join((repr(label)[1:-1].replace(" ", "␣") or "∅") + "\n" for label in labels)
+    lines = "".join((label or "∅") + "\n" for label in labels)
     (folder / "projector" / "tokens.tsv").write_bytes(lines.encode())
     paths = 'tensor_path: "projector/vectors.tsv" metadata_path: "projector/tokens.tsv"'
     (folder / "projector_config.pbtxt").write_text(f'embeddings {{ tensor_name: "tokens" {paths} }}\n')
