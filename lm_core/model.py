@@ -88,6 +88,11 @@ class ModelConfig(Settings, abc.ABC):
         return 0
 
     @property
+    def reach(self) -> int | None:
+        """How far back the model attends, if `resolve` is what limits that."""
+        return None
+
+    @property
     def compute_dtype(self) -> np.dtype:
         return jnp.dtype(fastest_dtype() if self.dtype == "auto" else self.dtype)
 

@@ -9,13 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 cpu_decoding = jax.make_user_context(False)
-"""Set while tracing a program that decodes on one CPU, and that is compiled with `CPU_DECODING_OPTIONS`."""
-
-CPU_DECODING_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion",
-}
-"""Left alone, XLA splits a multiply-and-sum and stores its products, and widens narrow weights ahead of the loop."""
+"""Set while tracing a program that decodes on one CPU, and that is compiled with `compiler.decoding_options`."""
 
 FEW_ROWS = 4
 

@@ -9,7 +9,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from lm_core.precision import CPU_DECODING_OPTIONS, cpu_decoding
+from lm_core.compiler import decoding_options
+from lm_core.precision import cpu_decoding
 
 _compiling_seconds = 0.0
 
@@ -52,6 +53,6 @@ def _compile(function: Callable[..., Any], mesh: Mesh, structure: Any, kinds: tu
     is_one_cpu = mesh.size == 1 and mesh.devices.item().platform == "cpu"
     with jax.set_mesh(mesh), cpu_decoding(is_one_cpu):
         lowered = jax.jit(function, donate_argnums=0).lower(*arguments)
-        program = lowered.compile(CPU_DECODING_OPTIONS if is_one_cpu else None)
+        program = lowered.compile(decoding_options() if is_one_cpu else None)
     _compiling_seconds += time.perf_counter() - started
     return program

@@ -21,7 +21,7 @@ from lm_core.trained import Trained
 MAX_ROWS = 64
 MAX_PROMPT_TOKENS = 8192
 """A device holds at most this many samples, and prompt tokens, at once."""
-LONGEST_PROMPT = {"cpu": 16_384}
+LONGEST_PROMPT = {"cpu": 16_384, "gpu": 16_384}
 """Prefill is one pass, and on a CPU its memory grows with the square of this. Accelerators take 8 times as many."""
 MIN_WIDTH = 16
 STREAMING_CHUNK = 4

@@ -34,7 +34,7 @@ class TransformerConfig(ModelConfig):
     router: Router = field(default_factory=TopK)
     sliding_window: int | None = None
     """Tokens that a position attends to, itself included. A run that leaves it unset records `data.seq_len`, so
-    that long samples never meet a distance that training did not."""
+    that long samples never meet a distance that training did not. With `init_from` it keeps the parent's, if longer."""
     rope_base: float = 1e6
     """Base of the rotary embedding's wavelengths."""
     norm_epsilon: float = 1e-5
@@ -76,6 +76,10 @@ class TransformerConfig(ModelConfig):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.dim // self.num_heads
+
+    @property
+    def reach(self) -> int | None:
+        return self.sliding_window
 
     def build(self) -> nn.Module:
         from moe_lm.model import Transformer  # The model's modules import this one.

@@ -14,7 +14,7 @@ from mlp_lm import embedding_plot
 from mlp_lm.embeddings import Embeddings, Neighbour
 from moe_lm.analysis import Domain, ReportOptions, RoutingReport, report_routing
 from moe_lm.analysis.page import GENERATOR
-from octavo.evaluation import _reading, _run_corpus
+from octavo.evaluation import data_config, run_corpus
 from octavo.model import Model, PathLike, load
 from octavo.outputs import OutputFile
 
@@ -100,7 +100,7 @@ def _read_domains(model: Model, data: Mapping[str, PathLike]) -> dict[str, Domai
         settings = sources.get(name, {}) | parse_source(f"domain={os.fspath(entry)}")[1]
         path, field, encoding = settings["path"], settings.get("field"), settings.get("encoding")
         try:
-            config = _reading(model.run, path, cast(Format | None, settings.get("format")))
+            config = data_config(model.run, path, cast(Format | None, settings.get("format")))
             split = open_unsplit(config.reading(path, field=field, encoding=encoding), model.tokenizer)
         except UserError as error:
             hint = "Here a path may end in ,field=KEY or ,format=list or ,encoding=NAME."
@@ -120,7 +120,7 @@ def _mixture_sources(run: Run) -> dict[str, dict[str, str]]:
 
 def _validation_domains(model: Model) -> dict[str, Domain]:
     require(model.run, "A Hugging Face model brings no text of its own. Pass some as --data NAME=PATH NAME=PATH.")
-    sources = _run_corpus(model.run).sources
+    sources = run_corpus(model.run).sources
     return {
         name if len(sources) > 1 else "validation": Domain(source.splits["validation"], number)
         for number, (name, source) in enumerate(sources.items())

@@ -41,15 +41,15 @@ def evaluate(
     require(0 < ngram_weight <= 1, f"ngram_weight must be above 0 and at most 1, not {ngram_weight}.")
     require(ngram is not None or ngram_weight == 1, "ngram_weight needs ngram: the n-gram's order.")
     model = model if isinstance(model, Model) else load(model)
-    corpus = _run_corpus(model.run) if split or data is None else None
+    corpus = run_corpus(model.run) if split or data is None else None
     text = None
     if data is not None:
-        config = _reading(model.run, os.fspath(data), format).reading(data, field=field, encoding=encoding)
+        config = data_config(model.run, os.fspath(data), format).reading(data, field=field, encoding=encoding)
         text = open_unsplit(config, model.tokenizer)
 
     scorer: Callable[..., Score] = score_split
     if ngram is not None:
-        scorer = functools.partial(score_with_ngram, fit_ngram(corpus or _run_corpus(model.run), ngram), ngram_weight)
+        scorer = functools.partial(score_with_ngram, fit_ngram(corpus or run_corpus(model.run), ngram), ngram_weight)
     score = functools.partial(scorer, model, batch_size=batch_size, on_progress=on_progress)
 
     scores: dict[str, Score] = {}
@@ -66,13 +66,13 @@ def evaluate(
     return scores
 
 
-def _reading(run: Run | None, path: str, format: Format | None) -> DataConfig:
+def data_config(run: Run | None, path: str, format: Format | None) -> DataConfig:
     config = run.config.data if run else DataConfig(path=path)
     is_other_kind = ".txt" in path.lower() and config.format not in ("text", "list")
     return config.reading(path, format=format or ("text" if is_other_kind else None), force_format=bool(format))
 
 
-def _run_corpus(run: Run | None) -> Corpus:
+def run_corpus(run: Run | None) -> Corpus:
     """What the run was trained on: from the cache, or else from where it was."""
     if run is None:
         raise UserError("A Hugging Face model has no splits. Pass the text to score as --data=PATH.")

@@ -18,7 +18,7 @@ def export(
     The weights are written in `dtype`; by default as they are stored, or as a `Model` holds them.
     """
     folder = destination(out)
-    model = model if isinstance(model, Model) else load(model, dtype=dtype or lossless_dtype(model))
+    model = model if isinstance(model, Model) else load(model, dtype=dtype or lossless_dtype(model), kernel="cpu")
     write_folder(model, folder, dtype, max_shard_bytes)
     return folder
 

@@ -74,7 +74,7 @@ class OctavoLM(LM):
         require(not others, f"Octavo cannot generate with {', '.join(others)}. Remove that from the task's settings.")
         if do_sample is False or temperature is None:
             temperature = 1.0 if do_sample else 0.0
-        sampling = {"temperature": temperature, "top_k": top_k or None, "top_p": top_p, "seed": seed}
+        sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k or None, "top_p": top_p, "seed": seed}
         samples = self.model.sample(prompts, 1, max_tokens=max_new_tokens or max_gen_toks, **sampling).samples
         stops = [until] if isinstance(until, str) else until or []
         return [min([s.text, *(s.text.partition(stop)[0] for stop in stops if stop)], key=len) for s in samples]

@@ -36,4 +36,4 @@ def default_workdir(config: PathLike) -> str:
 
 
 def _load_parent(name: str, step: int | str) -> Model:
-    return load(name, step=step, dtype="float32")
+    return load(name, step=step, dtype="float32", kernel="cpu")  # It computes nothing, so no kernel needs checking.

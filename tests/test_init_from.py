@@ -61,3 +61,8 @@ def test_a_parent_that_does_not_fit_is_refused_and_nothing_is_left(parent, names
     with pytest.raises(octavo.UserError, match=message):
         octavo.train(settings(names_file, **{"init_from": parent, **changes}), tmp_path / "child")
     assert not snapshot(tmp_path)
+
+
+def test_tuning_on_short_windows_keeps_the_parents_long_one_also_on_a_resume(moe_run, text_file, tmp_path):
+    config = moe_config(text_file, {"init_from": str(moe_run.run.folder), "data.seq_len": 4, "steps": 1})
+    assert [octavo.train(config, tmp_path).config.sliding_window for _ in range(2)] == [16, 16]

@@ -109,3 +109,20 @@ def test_transformers_encodes_a_saved_tokenizer_identically(tmp_path):
         assert theirs(prompt).input_ids == tokenizer.encode_prompt(prompt)
         assert Tokenizer.load(tmp_path).encode_prompt(prompt) == tokenizer.encode_prompt(prompt)
         assert (theirs.bos_token_id, theirs.eos_token_id) == (tokenizer.start_id, tokenizer.end_id)
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"legacy": False, "add_prefix_space": False}])
+def test_a_llama_tokenizer_marks_spaces_as_transformers_does(settings, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], unk_token="<unk>"))
+    normalizers = tokenizers.normalizers
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    backend.add_special_tokens(["<unk>", "<s>", "</s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    named = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(named | settings))
+    ours, theirs = Tokenizer.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a b", " a b", "a</s>b"):
+        assert ours.encode_prompt(text) == theirs(text).input_ids

@@ -111,8 +111,20 @@ class Tokenizer:
         end = _special_token(backend, [*settings, *({"eos_token": usual} for usual in USUAL_ENDS)], "eos")
         if end is None:
             raise UserError(f'{path} has no end token. Name one as "eos_token" in a tokenizer_config.json beside it.')
+        if settings and str(settings[0].get("tokenizer_class")).startswith("LlamaTokenizer"):
+            _mark_spaces_as_transformers_does(backend, settings[0])
         splits = any(file.get("split_special_tokens") for file in settings)
         return cls(backend, _special_token(backend, settings, "bos") or end, end, splits)
+
+
+def _mark_spaces_as_transformers_does(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """The files of Llama 2, Mistral and Mixtral put a space before all text. `AutoTokenizer` goes by the settings."""
+    if isinstance(backend.model, models.BPE) and backend.token_to_id("▁") is not None:
+        scheme = (
+            "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
+        )
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _special_token(backend: tokenizers.Tokenizer, settings: list[dict[str, Any]], role: str) -> str | None:

@@ -96,7 +96,7 @@ def _fill_in(config: Config, run: Run) -> Config:
         config = dataclasses.replace(config, **origin)
     if os.path.abspath(os.path.expanduser(config.data.tokenizer)) == stored.data.tokenizer:  # Even if it is gone.
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, tokenizer=stored.data.tokenizer))
-    model = model.resolve(run.tokenizer.vocab_size, config.data.seq_len)
+    model = model.resolve(run.tokenizer.vocab_size, stored.model.reach or config.data.seq_len)
     return dataclasses.replace(config, model=model, optimizer=optimizer)
 
 

@@ -34,6 +34,7 @@ class Weights:
     tokenizer: Tokenizer
     step: int | None
     variables: Variables
+    reach: int | None
     first_step = 0
 
     def check(self, config: Config, mesh: Mesh) -> None:
@@ -58,6 +59,7 @@ class Branch:
     def __init__(self, run: Run, step: int) -> None:
         self.run, self.model, self.tokenizer = run, run.config.model, run.tokenizer
         self.step = self.first_step = step
+        self.reach = self.model.reach
 
     def check(self, config: Config, mesh: Mesh) -> None:
         parent, changes = self.run.config, differences(self.run.config, config)
@@ -93,7 +95,7 @@ def open_parent(config: Config, load: Load) -> Weights | Branch | None:
         return Branch(run, step)
     require(not config.init_state, f"init_state needs a run folder, and {config.init_from} is none.")
     model = load(config.init_from, step or config.init_step)
-    return Weights(model.config, model.tokenizer, step, model.variables)
+    return Weights(model.config, model.tokenizer, step, model.variables, model.config.reach or model.context_length)
 
 
 def _shapes(config: Config) -> list[tuple[object, tuple[int, ...]]]:

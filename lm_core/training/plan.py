@@ -68,7 +68,9 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
             corpus = open_corpus(config.data, parent.tokenizer if parent else None)
             vocab_size = config.model.vocab_size or (parent.model.vocab_size if parent else None)
             model = dataclasses.replace(config.model, vocab_size=vocab_size)
-            config = dataclasses.replace(config, model=model.resolve(corpus.tokenizer.vocab_size, config.data.seq_len))
+            # Tuning on short windows must not take from a model the long ones that it has learned.
+            reach = max(config.data.seq_len, (parent.reach if parent else None) or 0)
+            config = dataclasses.replace(config, model=model.resolve(corpus.tokenizer.vocab_size, reach))
     hosts.require_equal(corpus.fingerprint, f"The hosts find different data at {config.data.path}. Give all the same.")
     hosts.require_equal(config.model.dtype, "The hosts have different hardware. Set model.dtype.")
 

@@ -33,7 +33,8 @@ class MixtureOfExperts(nn.Module):
         y = self.mix(narrow, choices, routing.weights)
         if config.shared_expert_dim:
             y += swiglu(narrow, self.experts(config.shared_expert_dim, prefix="shared_"))
-        load = expert_load(routing.experts, config.num_experts, inputs)
+        # A router may train more experts than inference uses. A collapse shows only in the first few.
+        load = expert_load(routing.experts[..., : config.experts_per_token(Mode())], config.num_experts, inputs)
         return y, routing.loss, {**routing.statistics, "experts/load": load}
 
     def mix(

@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "model*.safetensors*"]
 """What is fetched. Many repositories also hold the same weights in other formats."""
 
-PENALTIES = ("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "min_new_tokens")
+PENALTIES = (
+    *("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "min_length", "min_new_tokens"),
+    *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+)
 
 
 @dataclass(frozen=True)

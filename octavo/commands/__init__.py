@@ -69,5 +69,8 @@ def _run(command: str, arguments: list[str]) -> None:
             raise
         terminal.say(f"error: {error}\n{OUT_OF_MEMORY}", style="red")
         sys.exit(2)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -15,7 +15,7 @@ from lm_core.errors import UserError, require
 from lm_core.runs.folder import is_run
 from octavo.commands import terminal
 from octavo.commands.compare import show
-from octavo.commands.flags import parse, pop_config
+from octavo.commands.flags import ConfigFlags, parse, pop_config
 from octavo.commands.progress import TrainingDisplay
 from octavo.commands.repeated import Repeated, joined
 from octavo.comparison.rows import compare
@@ -29,7 +29,7 @@ WORDS = {"none": None, "true": True, "false": False}
 class Flags:
     """Train many variants of --config=FILE, or those of --sweep=FILE, a folder each. The same command resumes."""
 
-    config: octavo.Config
+    config: ConfigFlags
     workdir: str
     """The folder that holds the trials, or a gs:// address."""
     grid: Repeated = ()

@@ -12,7 +12,7 @@ from lm_core.errors import require
 from lm_core.runs.folder import as_folder, read_metrics
 from lm_core.sampling import Sample
 from octavo.commands import terminal
-from octavo.commands.flags import parse, pop_config
+from octavo.commands.flags import ConfigFlags, parse, pop_config
 from octavo.commands.progress import TrainingDisplay
 from octavo.commands.sample import format_samples
 from octavo.config_files import bundled_configs
@@ -23,7 +23,7 @@ from octavo.training import default_workdir
 class Flags:
     """Train the config that --config=FILE or --config=NAME gives. The same command again resumes the run."""
 
-    config: octavo.Config
+    config: ConfigFlags
     workdir: str
     """The run folder, or a gs:// address."""
     dry_run: bool = False

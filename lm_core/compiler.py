@@ -1,0 +1,32 @@
+"""XLA options that make CPU programs faster. XLA does not promise to keep them, and results never depend on them."""
+
+import functools
+
+import jax
+
+Options = dict[str, str | bool]
+
+
+def training_options() -> Options:
+    """A step is faster, and a third smaller, scheduled for memory than for running operations side by side."""
+    return _on_cpu(xla_cpu_scheduler_type="CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+
+
+def decoding_options() -> Options:
+    """Left alone, XLA splits a multiply-and-sum and stores its products, and widens narrow weights ahead of the loop."""
+    return _on_cpu(
+        xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        xla_disable_hlo_passes="tree_reduction_rewriter,while-loop-invariant-code-motion",
+    )
+
+
+@functools.cache
+def _on_cpu(**options: str | bool) -> Options:
+    if jax.default_backend() != "cpu":
+        return {}
+    try:
+        with jax.set_mesh(None):
+            jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
