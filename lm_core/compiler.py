@@ -13,7 +13,7 @@ def training_options() -> Options:
 
 
 def decoding_options() -> Options:
-    """Left alone, XLA splits a multiply-and-sum and stores its products, and widens narrow weights ahead of the loop."""
+    """Left alone, XLA stores the products of a multiply-and-sum, and widens narrow weights ahead of the loop."""
     return _on_cpu(
         xla_cpu_experimental_ynn_fusion_type="LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         xla_disable_hlo_passes="tree_reduction_rewriter,while-loop-invariant-code-motion",

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from lm_core.compiler import training_options
 from lm_core.config import Config
 from lm_core.data.batches import Layout, Windows, training_windows
 from lm_core.data.store import Corpus
@@ -66,16 +67,6 @@ def train_chunk(
     return jax.lax.while_loop(goes_on, step, (state, sums))
 
 
-def compiler_options() -> dict[str, str | bool]:
-    """A CPU step is faster, and a third smaller, scheduled for memory than for running operations side by side."""
-    options: dict[str, str | bool] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    try:
-        jax.jit(lambda: 0).lower().compile(options)
-    except jax.errors.JaxRuntimeError:  # XLA does not promise to keep its options.
-        return {}
-    return options if jax.default_backend() == "cpu" else {}
-
-
 @functools.lru_cache(maxsize=8)
 def _compile(
     config: Config, layout: Layout, mesh: Mesh, block: Windows
@@ -90,7 +81,7 @@ def _compile(
         return train_chunk(dials.set_in(config), layout, *arguments)
 
     jitted = jax.jit(chunk, out_shardings=(shardings(state), NamedSharding(mesh, P())), donate_argnums=1)
-    return jitted.lower(Dials.of(config), state, zero_sums, block, np.int32(0)).compile(compiler_options()), zero_sums
+    return jitted.lower(Dials.of(config), state, zero_sums, block, np.int32(0)).compile(training_options()), zero_sums
 
 
 class Chunks:
