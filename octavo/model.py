@@ -1,6 +1,8 @@
 """`octavo.load`, and the model that it returns."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Sequence
@@ -16,7 +18,7 @@ from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
 from lm_core.mesh import abstract_variables, inference_mesh
 from lm_core.model import ModelConfig, Variables
-from lm_core.runs.checkpoints import find_step, restore_variables
+from lm_core.runs.checkpoints import Superseded, find_step, restore_variables
 from lm_core.runs.folder import Run, as_folder, read_run
 from lm_core.sampling import Generation, OnText, Sampling, generate
 from lm_core.trained import Trained
@@ -80,7 +82,11 @@ def load(
         load_config(config)
     folder = find_folder(model)
     if not is_pretrained(folder):
-        return _load_run(read_run(folder), step, dtype, seq_len, kernel, expert_cache)
+        load_run = functools.partial(_load_run, read_run(folder), step, dtype, seq_len, kernel, expert_cache)
+        for _ in range(2):
+            with contextlib.suppress(Superseded):  # A live run saved twice meanwhile.
+                return load_run()
+        return load_run()
     require(step == "latest", f"{model} is a Hugging Face model, which has no steps. Leave out step={step}.")
     return _load_pretrained(folder, dtype, seq_len, kernel, expert_cache)
 

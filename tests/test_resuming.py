@@ -191,10 +191,13 @@ def test_a_live_run_refuses_a_second_trainer_and_is_read_unchanged(names_file, t
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["10", "15"]
 
 
-def test_a_checkpoint_that_is_being_deleted_is_never_returned(mlp_run, finished):
+def test_a_reader_moves_on_from_a_checkpoint_that_is_being_deleted(mlp_run, finished, monkeypatch):
     (finished / "checkpoints/20/receipt.json").unlink()
     with pytest.raises(Superseded):
         restore_variables(finished, 20, mlp_run.variables)
+    latest = iter([20, 30])
+    monkeypatch.setattr("octavo.model.find_step", lambda *_: next(latest))
+    assert_identical(octavo.load(finished).variables, mlp_run.variables)
 
 
 def test_a_finished_run_is_left_as_it_is(mlp_run, finished, names_file):
