@@ -63,7 +63,7 @@ def find_cluster() -> dict[str, Any] | None:
 
 def _has_tpu() -> bool:
     """Importing JAX sets this when it finds the chips."""
-    return "tpu" in (jax.config.jax_platforms or "")
+    return "tpu" in (jax.config.jax_platforms or "")  # type: ignore[attr-defined]
 
 
 def is_first() -> bool:

@@ -99,7 +99,7 @@ def test_a_signal_saves_and_exits_and_frees_the_folder(command, names_file, tmp_
 
 
 def train_with_an_endless_compilation(config_file, folder):
-    def rehearse(self, state):
+    def rehearse(*_):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # As deaf as native code.
         (folder / "compiling").touch()
         time.sleep(3600)

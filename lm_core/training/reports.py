@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxtyping import Array, Bool, PyTree
 from lm_core import hosts
 from lm_core.data.spelling import label
 from lm_core.hardware import peak_flops
-from lm_core.mesh import abstract_variables, fetch
+from lm_core.mesh import abstract_variables, fetch, shardings
 from lm_core.model import Variables
 from lm_core.runs.checkpoints import Progress, restore_variables, saved_steps
 from lm_core.runs.dashboard import PROJECTOR_TOKENS, write_projector
@@ -28,6 +29,9 @@ from lm_core.training.step import TrainState
 
 log = logging.getLogger(__name__)
 
+SMALL_STATE = 2**18
+"""A state of fewer numbers is free to copy, and compiling is much of its run."""
+
 
 class Stop(Exception):
     """Leaves a report half made."""
@@ -38,6 +42,7 @@ class Reports:
         self._plan, self._config = plan, plan.config
         self._schedule = jax.jit(make_schedule(plan.config.optimizer, plan.config.steps))
         self._warnings: set[str] = set()
+        self._rehearsal: Future[None] | None = None
         # Where this is measured, it must be while nothing else runs.
         self._peak_flops = peak_flops(plan.config.model.compute_dtype) * plan.mesh.size
 
@@ -45,9 +50,18 @@ class Reports:
         plan = self._plan
         return Trained(plan.config.model, variables, plan.corpus.tokenizer, plan.mesh, plan.config.data.seq_len)
 
-    def rehearse(self, state: TrainState) -> None:
-        """Runs a little of each report, which compiles it and shows that it fits in memory."""
+    def rehearse(self, state: TrainState, thread: ThreadPoolExecutor) -> None:
+        """Runs a little of each report, which compiles it and shows that it fits in memory.
 
+        A small model on one device does that in `thread`, on a copy, while its first steps run.
+        """
+        if self._plan.mesh.size > 1 or sum(array.size for array in jax.tree.leaves(state)) > SMALL_STATE:
+            self._rehearse(state)
+        else:
+            copy = jax.device_put(state, shardings(state), may_alias=False)
+            self._rehearsal = thread.submit(self._rehearse, copy)
+
+    def _rehearse(self, state: TrainState) -> None:
         def stop() -> None:
             raise Stop
 
@@ -56,8 +70,9 @@ class Reports:
                 self._score(state.variables, domain, stop)
         if self._config.sample_every:
             self.samples(state.variables)
-        self._schedule(0)
-        all_finite(state)
+        with jax.set_mesh(self._plan.mesh):
+            self._schedule(0)
+            all_finite(state)
 
     def training(self, step: int, means: dict[str, np.ndarray], steps_per_second: float | None) -> dict[str, Any]:
         config = self._config
@@ -74,6 +89,8 @@ class Reports:
         return metrics
 
     def validation(self, variables: Variables, after_each_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
+        if self._rehearsal:
+            self._rehearsal.result()
         names = self._plan.corpus.sources
         scores = {name: self._score(variables, domain, after_each_batch) for domain, name in enumerate(names)}
         total = Score.total(scores.values())

@@ -10,6 +10,7 @@ from etils import epath
 
 from lm_core import hosts
 from lm_core.config import Config
+from lm_core.data.batches import Layout
 from lm_core.errors import require
 from lm_core.mesh import abstract_variables
 from lm_core.runs.checkpoints import Checkpoints, restore_variables
@@ -51,7 +52,12 @@ def train(config: Config, folder: epath.Path, observer: Observer, load: Load) ->
         with hosts.together():
             _require_shared(folder)
 
-        loop = _warm_up(plan, reports, checkpoints, summaries, observer)
+        # Everything compiles now, side by side, so that no long compilation stands between a stop and its save.
+        threads = opened.enter_context(ThreadPoolExecutor(2))
+        chunks = threads.submit(_compile_steps, plan, reports.model({}).layout)
+        progress, state = reports.rescore_best(plan.progress), plan.first_state()
+        reports.rehearse(state, threads)
+        loop = Loop(config, state, progress, chunks.result(), reports, checkpoints, summaries, observer)
         loop.run()
         return reports.model(loop.state.variables)
 
@@ -63,21 +69,9 @@ def _open_record(plan: Plan, check_lock: Callable[[], None]) -> Summaries:
     return Summaries(plan.folder, plan.config.to_json(), kept_until, check_lock)
 
 
-def _warm_up(
-    plan: Plan, reports: Reports, checkpoints: Checkpoints, summaries: Summaries | None, observer: Observer
-) -> Loop:
-    """Compiles everything before the first step, so that no compilation ever stands between a stop and its save."""
-
-    def compile_steps() -> Chunks:
-        with jax.set_mesh(plan.mesh):
-            return Chunks(plan.config, plan.corpus, reports.model({}).layout, plan.mesh)
-
-    with ThreadPoolExecutor(1) as compiler:
-        chunks = compiler.submit(compile_steps)
-        progress = reports.rescore_best(plan.progress)
-        state = plan.first_state()
-        reports.rehearse(state)
-    return Loop(plan.config, state, progress, chunks.result(), reports, checkpoints, summaries, observer)
+def _compile_steps(plan: Plan, layout: Layout) -> Chunks:
+    with jax.set_mesh(plan.mesh):
+        return Chunks(plan.config, plan.corpus, layout, plan.mesh)
 
 
 def _require_shared(folder: epath.Path) -> None:
