@@ -26,7 +26,7 @@ def plant(moe_run, tmp_path):
         (folder / "config.json").write_text(json.dumps(record))
         lines = [
             {"step": 10, "validation/loss": 9, "tokens_per_second": 1280},
-            {"step": 30, "validation/loss": loss, "tokens_per_second": 640},
+            {"step": 30, "validation/loss": loss, "validation/bits_per_byte": 9 - loss, "tokens_per_second": 640},
         ]
         (folder / "metrics.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines if x["step"] <= step))
         if outcome:
@@ -113,3 +113,35 @@ def test_a_plain_run_is_scored_on_request_and_left_as_it_is(mlp_run, command, tm
     assert row["metrics"]["pairs/accuracy"] == {"mean": 1, "std": None}
     assert snapshot(run) == before
     assert command("compare", tmp_path / "nowhere")[0] == 2
+
+
+def test_different_tokenizers_are_ranked_by_bits_per_byte(plant, command, tmp_path):
+    plant("a", 1, {"data.path": "nullable.txt"})
+    plant("b", 2, {"data.tokenizer": "bpe"}, tokenizer_fingerprint="other", corpus_fingerprint="other")
+    rows = compare(tmp_path / "runs")
+    assert [row.settings["data.tokenizer"] for row in rows] == ["bpe", "char"]
+    assert plot(rows).axes[0].get_ylabel() == "validation bits per byte"
+    output = command("compare", tmp_path / "runs")[1]
+    assert ("bits_per_byte" in output, "validation/loss" in output, "nullable.txt" in output) == (True, False, True)
+
+
+def test_a_setting_that_changes_no_result_splits_rows_only_if_it_was_swept(plant, tmp_path):
+    plant("a", 1)
+    plant("b", 2, {"seed": 1, "model.remat": True})
+    assert [row.seeds for row in compare(tmp_path / "runs")] == [[0, 1]]
+    plant("c", 2, {"model.remat": True})
+    assert [row.seeds for row in compare(tmp_path / "runs")] == [[0], [0, 1]]
+
+
+def test_bad_outputs_are_refused_before_scoring_and_users_files_are_kept(plant, command, tmp_path):
+    plant("a", 1)  # It has no checkpoint, so scoring would end in another message.
+    mine = tmp_path / "comparison.csv"
+    mine.write_text("mine")
+    mistakes = {f"--out={tmp_path}": "not an earlier", f"--out={mine}/x": "--out", "--y=test/los": "'test/loss'"}
+    for flag, message in mistakes.items():
+        status, _, errors = command("compare", tmp_path / "runs", "--test", flag)
+        assert (status, message in errors) == (2, True), errors
+    assert mine.read_text() == "mine"
+    for out in ("one.csv", "all") * 2:
+        assert command("compare", tmp_path / "runs", f"--out={tmp_path / out}")[0] == 0
+    assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "all/comparison.csv").read_bytes()

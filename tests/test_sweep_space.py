@@ -8,7 +8,7 @@ import statistics
 
 import pytest
 
-from moe_lm.routers import TopK
+from moe_lm.routers import TopK, Tree
 from octavo import MLPConfig, UserError, load_config
 from octavo.sweeps.names import label, trial_name
 from octavo.sweeps.running import load_sweep
@@ -103,6 +103,7 @@ def test_values_on_the_command_line_are_typed_like_their_settings(command, tmp_p
     seen = []
     monkeypatch.setattr("octavo.commands.sweep.sweep", lambda config, over, *_, **__: seen.append(over) or [])
     grid = ["steps=1e3", "data.path=007,gs://a/b", "optimizer.clip_norm=None,1", "config.model.remat=false,True"]
+    grid.append("model.router=TopK,Tree")
     flags = ["--grid", *grid, "--grid=optimizer.boundaries=[],[0.5,0.9]", "--search=optimizer.beta1=0.1:0.9:log"]
     status, output, errors = command("sweep", "--config=moe", *flags, "--config.steps=5", "--json")
     assert (status, json.loads(output)) == (0, [])
@@ -110,6 +111,7 @@ def test_values_on_the_command_line_are_typed_like_their_settings(command, tmp_p
     assert seen[0].search == {"optimizer.beta1": Range(0.1, 0.9, log=True)}
     assert seen[0].grid == {
         "steps": [1000],
+        "model.router": [TopK(), Tree()],
         "data.path": ["007", "gs://a/b"],
         "optimizer.clip_norm": [None, 1],
         "model.remat": [False, True],

@@ -124,6 +124,9 @@ def test_a_stopped_or_busy_trial_is_left_and_later_finished_and_scored(names_fil
         scores = Outcome.read(trial.folder).scores
         assert scores["test/loss"] == octavo.evaluate(trial.folder, "test")["test"].loss
         assert scores["pairs/accuracy"] == 1
+    namesake = write_items(tmp_path / "v2/pairs.jsonl", [{"sentence_good": "kkkk", "sentence_bad": "bada"}])
+    sweep(config, Sweep(grid=grid, tasks=[namesake]), folder)
+    assert [compare(folder, tasks=[path])[0].metrics["pairs/accuracy"].mean for path in (task, namesake)] == [1, 0]
 
 
 @pytest.mark.parametrize(

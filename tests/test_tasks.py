@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lm_core.data.tokenizer import byte_pair_tokenizer
+from lm_core.data.tokenizer import byte_pair_tokenizer, word_tokenizer
 from lm_core.likelihood import Request, encode_request, likelihoods
 from lm_core.model import Inputs
+from lm_core.tasks.accuracy import known_items
 from lm_core.tasks.files import read_task, read_tasks
 from octavo import UserError
 from octavo.tasks import evaluate_tasks
@@ -145,3 +146,11 @@ def test_the_command_refuses_unknown_characters_or_counts_them(command, mlp_run,
     output = command(*arguments, "--skip_unknown", "--split=test")[1]
     assert "2 (+1 skipped)" in output
     assert "perplexity" in output
+
+
+def test_a_choice_with_an_unknown_word_is_never_scored(tmp_path):
+    items = [{"context": "rare", "choices": ["the cat", other], "gold": 0} for other in ("cat the", "the yak")]
+    task, tokenizer = read_task(write_items(tmp_path / "a.jsonl", items)), word_tokenizer(["the cat"], 1)
+    assert known_items(tokenizer, task, skip_unknown=True) == task.items[:1]
+    with pytest.raises(UserError, match=r"line 2: the vocabulary has no \['yak'\]"):
+        known_items(tokenizer, task, skip_unknown=False)

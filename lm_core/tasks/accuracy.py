@@ -25,7 +25,7 @@ class TaskScore:
     chance: float
     items: int
     skipped: int
-    """Items left out because the vocabulary lacks one of their characters."""
+    """Items left out because the vocabulary lacks one of their characters or words."""
 
     def to_json(self) -> dict[str, float]:
         return dataclasses.asdict(self)
@@ -55,16 +55,30 @@ def score_task(
 
 def known_items(tokenizer: Tokenizer, task: Task, skip_unknown: bool) -> list[Item]:
     """Those that the vocabulary can spell. Without `skip_unknown`, that must be all."""
-    unknown = [tokenizer.unknown_characters("".join([item.context, *item.choices])) for item in task.items]
+    unknown = [
+        tokenizer.unknown_characters("".join([item.context, *item.choices])) or _unknown_words(tokenizer, item.choices)
+        for item in task.items
+    ]
     items = [item for item, characters in zip(task.items, unknown, strict=True) if not characters]
     for item, characters in zip(task.items, unknown, strict=True):
         if characters and not (skip_unknown and items):
             remedy = ", or pass --skip_unknown to score the others alone" if items else ""
             raise UserError(
                 f"{item.place}: the vocabulary has no {characters[:20]}. {len(task.items) - len(items):,} of "
-                f"{len(task.items):,} items have such characters. Train with data.tokenizer=byte or bpe{remedy}."
+                f"{len(task.items):,} items cannot be spelt. Train with data.tokenizer=byte or bpe{remedy}."
             )
     return items
+
+
+def _unknown_words(tokenizer: Tokenizer, choices: list[str]) -> list[str]:
+    """They would be scored as the token for all rare words, which is far likelier than any one of them."""
+    stand_in = getattr(tokenizer.backend.model, "unk_token", None)
+    if stand_in is None:
+        return []
+    text, unknown_id = " ".join(choices), tokenizer.backend.token_to_id(stand_in)
+    encoding = tokenizer.backend.encode(text, add_special_tokens=False)
+    spans = (span for id_, span in zip(encoding.ids, encoding.offsets, strict=True) if id_ == unknown_id)
+    return sorted({text[start:end] for start, end in spans} - {stand_in})
 
 
 def _credit(scores: Float[np.ndarray, " choices"], gold: int) -> float:

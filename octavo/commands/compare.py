@@ -10,7 +10,7 @@ from lm_core.tasks.files import read_tasks
 from octavo.commands import terminal
 from octavo.commands.flags import parse
 from octavo.commands.repeated import Repeated, joined
-from octavo.comparison.files import save_comparison
+from octavo.comparison.files import output_files, save_comparison
 from octavo.comparison.rows import Row, compare
 from octavo.comparison.table import readable_table
 
@@ -22,19 +22,19 @@ class Flags:
     folders: Positional[tuple[str, ...]] = ()
     """Runs, sweeps, or folders that hold them."""
     out: str | None = None
-    """A folder for the table as CSV and JSON, and for the plot."""
+    """A folder for the table as CSV and JSON and for the plot, or one .csv, .json or .png file."""
     test: bool = False
     """Score the test split of each finished run."""
     task: Repeated = ()
     """Task files to score each finished run on."""
     skip_unknown: bool = False
-    """Leave out task items with characters that the vocabulary lacks."""
+    """Leave out task items with characters or words that the vocabulary lacks."""
     metric: Repeated = ()
     """More columns, such as validation/bits_per_byte or tokens_per_second."""
     x: str = "active_parameters"
     """The plot's horizontal axis: also total_parameters, seconds, any metric, or a setting such as model.context."""
     y: str | None = None
-    """The plot's metric, such as test/loss. By default the first --task's accuracy, else validation/loss."""
+    """The plot's metric, such as test/loss. By default the first --task's accuracy, else what ranks the rows."""
     config: Repeated = ()
     """For runs with routers of your own: the files that define them."""
     json: bool = False
@@ -44,6 +44,8 @@ class Flags:
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "compare", arguments)
     require(flags.folders, "Name the run or sweep folders to compare: octavo compare FOLDER ...")
+    if flags.out:
+        output_files(flags.out)  # Refuses a bad place before any scoring.
     tasks = read_tasks(joined(flags.task))
     with terminal.progress_bar("Reading") as on_progress:
         rows = compare(
@@ -52,6 +54,7 @@ def main(arguments: list[str]) -> None:
             tasks=tasks,
             skip_unknown=flags.skip_unknown,
             configs=joined(flags.config),
+            needs=[*joined(flags.metric), flags.x, *filter(None, [flags.y])],
             on_progress=on_progress,
         )
     if flags.json:
@@ -59,8 +62,8 @@ def main(arguments: list[str]) -> None:
     else:
         show(rows, joined(flags.metric))
     if flags.out:
-        y = flags.y or (f"{tasks[0].name}/accuracy" if tasks else "validation/loss")
-        terminal.say("Wrote " + ", ".join(map(str, save_comparison(rows, flags.out, y, flags.x))))
+        y = flags.y or (f"{tasks[0].name}/accuracy" if tasks else None)
+        save_comparison(rows, flags.out, y, flags.x)
 
 
 def show(rows: Sequence[Row], more_metrics: Sequence[str] = ()) -> None:

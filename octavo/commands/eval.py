@@ -35,7 +35,7 @@ class Flags(ModelFlags):
     task: Repeated = ()
     """JSON Lines files of multiple choice or minimal pairs. A folder of them is one task."""
     skip_unknown: bool = False
-    """Leave out, and count, task items with characters that the vocabulary lacks."""
+    """Leave out, and count, task items with characters or words that the vocabulary lacks."""
     batch_size: int | None = None
     """Windows scored at once. It does not change the result."""
 

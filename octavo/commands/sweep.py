@@ -13,6 +13,7 @@ from typing import Any, Literal
 import octavo
 from lm_core.errors import UserError, require
 from lm_core.runs.folder import is_run
+from lm_core.settings import Settings
 from octavo.commands import terminal
 from octavo.commands.compare import show
 from octavo.commands.flags import ConfigFlags, parse, pop_config
@@ -47,7 +48,7 @@ class Flags:
     task: Repeated = ()
     """Task files to score each finished trial on."""
     skip_unknown: bool = False
-    """Leave out task items with characters that the vocabulary lacks."""
+    """Leave out task items with characters or words that the vocabulary lacks."""
     worker: str = "0/1"
     """I/N, from 0: this machine's share, of N that see the same workdir."""
     dry_run: bool = False
@@ -127,6 +128,14 @@ def _axes(config: octavo.Config, texts: list[str], takes_ranges: bool) -> dict[s
 
 def _value(text: str, types: tuple[Any, ...]) -> Any:
     """Text stays text for a setting that takes it. The config refuses a value of the wrong type, by name."""
+    if types and isinstance(types[0], type) and issubclass(types[0], Settings):
+        try:
+            return types[0].from_json({"type": text})
+        except (UserError, TypeError) as error:
+            raise UserError(
+                f"{text!r} names no {types[0].__name__} that works with its defaults. Give a class name, "
+                "or list the objects themselves in a sweep file: --sweep=FILE."
+            ) from error
     if text.lower() in WORDS and (str not in types or (text == "None" and type(None) in types)):
         return WORDS[text.lower()]
     if str not in types:

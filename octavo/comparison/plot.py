@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lm_core.errors import require, suggest
 from octavo.comparison.rows import Row
-from octavo.comparison.table import metric_names, setting_names, spell
+from octavo.comparison.table import metric_names, setting_names
 from octavo.sweeps.names import short_keys
 
 if TYPE_CHECKING:
@@ -25,12 +25,12 @@ class _Point(NamedTuple):
     row: Row
 
 
-def plot(rows: Sequence[Row], y: str = "validation/loss", x: str = "active_parameters") -> "Figure":
+def plot(rows: Sequence[Row], y: str | None = None, x: str = "active_parameters") -> "Figure":
     """`y` is a metric. `x` is a metric, a setting that is a number, `active_parameters` or `total_parameters`."""
     from matplotlib import ticker
     from matplotlib.figure import Figure
 
-    metrics = metric_names(rows)
+    metrics, y = metric_names(rows), y or rows[0].ranked_by
     require(metrics, "No run has finished, so there is nothing to plot.")
     require(y in metrics, f"No finished run has the metric {y!r}. {suggest(y, metrics)}")
     points = [_Point(at, row) for row in rows if y in row.metrics and (at := _figures(row).get(x)) is not None]
@@ -108,7 +108,7 @@ def _series_name(row: Row, by: list[str]) -> str:
     is_sparse = row.active_parameters < row.total_parameters
     unused = ("model.router", "model.top_k") if row.settings.get("model.num_experts") == 1 else ()
     names = [name for name in by if name in row.settings and not name.startswith(unused)]
-    parts = (f"{short}={spell(row.settings[name])}" for name, short in short_keys(names).items())
+    parts = (f"{short}={row.settings[name]}" for name, short in short_keys(names).items())
     return ", ".join(["sparse" if is_sparse else "dense", *parts])
 
 
@@ -118,7 +118,8 @@ def _draw(axes: "Axes", name: str, points: list[_Point], y: str, colour: str, ma
     style: dict[str, Any] = {"color": colour, "marker": marker}
     line = "-" if len(set(xs)) == len(xs) else ""
     axes.plot(xs, means, linestyle=line, label=textwrap.fill(name, 44, max_lines=3), **style)
-    axes.vlines(xs, *([s.mean + sign * (s.std or 0) for s in spreads] for sign in (-1, 1)), color=colour)
+    lows, highs = ([spread.mean + sign * (spread.std or 0) for spread in spreads] for sign in (-1, 1))
+    axes.vlines(xs, lows, highs, color=colour)
     for point, mean in zip(points, means, strict=True):
         if point.row.count("diverged"):
             axes.plot(point.x, mean, markerfacecolor="white", zorder=3, **style)

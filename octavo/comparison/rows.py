@@ -5,14 +5,17 @@ import logging
 import math
 import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flax.traverse_util import flatten_dict
 
+from lm_core.errors import require, suggest
+from lm_core.runs.resuming import HARMLESS
 from lm_core.tasks.files import Task, read_tasks
-from octavo.comparison.runs import Result, count_parameters, find_runs, read_result
+from octavo.comparison.runs import Result, count_parameters, find_runs, read_result, with_scores
 from octavo.config_files import load_config
 from octavo.model import PathLike
 from octavo.sweeps.outcome import Exam
@@ -43,6 +46,8 @@ class Row:
     metrics: dict[str, Spread]
     """Over the finished runs. A metric that only some of them have is left out."""
     runs: list[RunStatus]
+    ranked_by: str
+    """The validation loss, or its bits per byte where the rows' tokenizers differ."""
 
     @property
     def seeds(self) -> list[int]:
@@ -64,41 +69,75 @@ def compare(
     tasks: Sequence[PathLike | Task] = (),
     skip_unknown: bool = False,
     configs: Sequence[PathLike] = (),
+    needs: Sequence[str] = (),
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Row]:
     """A row for each setting among these runs and sweeps, by rising validation loss. It changes nothing in them.
 
     Scores that a sweep recorded are always there. `test` and `tasks` score the runs that lack them.
-    `configs` are the files that define routers of your own.
+    `configs` are the files that define routers of your own. `needs` names metrics or settings to be used later,
+    so that a misspelt one is refused before any scoring.
     """
     for config in configs:
         load_config(config)
     exam = Exam(test, read_tasks(tasks), skip_unknown)
     runs = find_runs([folders] if isinstance(folders, str | os.PathLike) else folders)
+    results = [read_result(folder) for folder in runs]
+    known = {name: None for result in results for name in (*result.metrics, *_settings(result), *exam.metrics)}
+    for name in set(needs) - {"active_parameters", "total_parameters"}:
+        require(name in known, f"These runs have no metric or setting {name!r}. {suggest(name, known)}")
+    for done, result in enumerate(results):
+        on_progress(done, len(results))
+        results[done] = with_scores(result, exam)
+
+    ignored = _incidental_settings(results)
     groups: dict[str, list[Result]] = {}
-    for done, folder in enumerate(runs):
-        on_progress(done, len(runs))
-        result = read_result(folder, exam)
-        # The data is known by its content: machines may keep it in different places.
-        identity = _settings(result) | {"data.path": result.corpus_fingerprint}
-        groups.setdefault(json.dumps(identity, sort_keys=True), []).append(result)
-
-    firsts = [group[0] for group in groups.values()]
-    if len({result.corpus_fingerprint for result in firsts}) > 1:
-        log.warning("These runs differ in their data, splits or tokenizer, so their losses may not be comparable.")
-    rows = [_pool(group, settings) for group, settings in zip(groups.values(), _differences(firsts), strict=True)]
-    return sorted(rows, key=lambda row: row.metrics.get("validation/loss", (math.inf,))[0])
+    for result in results:
+        groups.setdefault(_identity(result, ignored), []).append(result)
+    differences, ranked_by = _differences([group[0] for group in groups.values()], ignored), _fair_metric(results)
+    rows = [_pool(group, settings, ranked_by) for group, settings in zip(groups.values(), differences, strict=True)]
+    return sorted(rows, key=lambda row: row.metrics.get(ranked_by, (math.inf,))[0])
 
 
-def _settings(result: Result) -> dict[str, Any]:
+def _fair_metric(results: list[Result]) -> str:
+    """What to rank these runs by. Warns of what no metric makes up for."""
+    versions = Counter(name for name, _ in {part for result in results for part in result.scored.items()})
+    for name in (name for name, count in versions.items() if count > 1):
+        log.warning("These runs were scored on different tasks named %r. Pass one as --task to score all on it.", name)
+    if len({result.tokenizer_fingerprint for result in results}) > 1:
+        log.warning("These runs have different tokenizers. Bits per byte compares them, if their text is the same.")
+        return "validation/bits_per_byte"
+    if len({result.corpus_fingerprint for result in results}) > 1:
+        log.warning("These runs differ in their data or splits, so their losses may not be comparable.")
+    return "validation/loss"
+
+
+def _settings(result: Result, ignored: Set[str] = frozenset()) -> dict[str, Any]:
     settings = flatten_dict(result.config.to_json(), sep=".")
-    return {name.removesuffix(".type"): value for name, value in settings.items() if name != "seed"}
+    return {name.removesuffix(".type"): value for name, value in settings.items() if name not in {"seed", *ignored}}
 
 
-def _differences(results: list[Result]) -> list[dict[str, Any]]:
+def _identity(result: Result, ignored: Set[str]) -> str:
+    """The data is known by its content: machines may keep it in different places."""
+    return json.dumps(_settings(result, ignored) | {"data.path": result.corpus_fingerprint}, sort_keys=True)
+
+
+def _incidental_settings(results: list[Result]) -> set[str]:
+    """Those that change no result, such as `log_every`. One that varies within a seed was swept, and counts."""
+    incidental = set(HARMLESS) - {"eval_tokens", "data.path"}
+    first: dict[tuple[str, int], dict[str, Any]] = {}
+    swept: set[str] = set()
+    for result in results:
+        settings = _settings(result)
+        twin = first.setdefault((_identity(result, incidental), result.config.seed), settings)
+        swept |= {name for name in incidental if settings.get(name) != twin.get(name)}
+    return incidental - swept
+
+
+def _differences(results: list[Result], ignored: Set[str]) -> list[dict[str, Any]]:
     """A setting that only one kind of model has is no difference: the kind says it all."""
     paths = {result.corpus_fingerprint: result.config.data.path for result in results}
-    rows = [_settings(result) | {"data.path": paths[result.corpus_fingerprint]} for result in results]
+    rows = [_settings(result, ignored) | {"data.path": paths[result.corpus_fingerprint]} for result in results]
     if len(set(map(json.dumps, rows))) < len(rows):  # A file changed between two runs.
         for row, result in zip(rows, results, strict=True):
             row["data.content"] = result.corpus_fingerprint[:8]
@@ -107,7 +146,7 @@ def _differences(results: list[Result]) -> list[dict[str, Any]]:
     return [{name: row[name] for name in differing if name in row} for row in rows]
 
 
-def _pool(results: list[Result], settings: dict[str, Any]) -> Row:
+def _pool(results: list[Result], settings: dict[str, Any], ranked_by: str) -> Row:
     finished: dict[int, Result] = {}
     runs = []
     for result in sorted(results, key=lambda result: (result.config.seed, -len(result.metrics))):
@@ -120,4 +159,4 @@ def _pool(results: list[Result], settings: dict[str, Any]) -> Row:
         values = [result.metrics.get(name, math.nan) for result in finished.values()]
         if all(map(math.isfinite, values)):
             metrics[name] = Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
-    return Row(settings, *count_parameters(results[0].config.model), metrics, runs)
+    return Row(settings, *count_parameters(results[0].config.model), metrics, runs, ranked_by)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import jax
@@ -30,10 +30,12 @@ class Result:
     folder: epath.Path
     config: Config
     corpus_fingerprint: str
+    tokenizer_fingerprint: str
     status: Status
     step: int
     metrics: dict[str, float]
     """Empty unless it finished."""
+    scored: dict[str, str] = field(default_factory=dict)
 
 
 def find_runs(folders: Iterable[PathLike]) -> list[epath.Path]:
@@ -54,10 +56,10 @@ def _runs_in(folder: epath.Path, depth: int) -> Iterator[epath.Path]:
                 yield from _runs_in(child, depth - 1)
 
 
-def read_result(folder: epath.Path, exam: Exam) -> Result:
+def read_result(folder: epath.Path) -> Result:
     record, records, outcome = read_record(folder), read_metrics(folder), Outcome.read(folder)
     config = Config.from_json(record["config"])
-    result = functools.partial(Result, folder, config, record["corpus_fingerprint"])
+    result = functools.partial(Result, folder, config, record["corpus_fingerprint"], record["tokenizer_fingerprint"])
     step = records[-1]["step"] if records else 0
     if outcome and step > outcome.step:  # Somebody has trained it further since.
         outcome = None
@@ -66,12 +68,17 @@ def read_result(folder: epath.Path, exam: Exam) -> Result:
     if step < config.steps:
         return result("pruned" if outcome and outcome.status == "pruned" else "unfinished", step, {})
     metrics = _logged(records, config) | (outcome.scores if outcome else {})
-    if not exam.is_answered_by(outcome):
-        try:
-            metrics |= exam.score(load(folder, step=step))
-        except UserError as error:
-            raise UserError(f"{folder}: {error}") from error
-    return result("finished", step, metrics)
+    return result("finished", step, metrics, outcome.scored if outcome else {})
+
+
+def with_scores(result: Result, exam: Exam) -> Result:
+    if result.status != "finished" or exam.is_answered_by(result.scored):
+        return result
+    try:
+        scores = exam.score(load(result.folder, step=result.step))
+    except UserError as error:
+        raise UserError(f"{result.folder}: {error}") from error
+    return replace(result, metrics=result.metrics | scores, scored=result.scored | exam.parts)
 
 
 def _logged(records: list[dict[str, Any]], config: Config) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,16 +20,13 @@ def metric_names(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row.metrics))
 
 
-def spell(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace("null", "None")
-
-
 def readable_table(rows: Sequence[Row], more_metrics: Sequence[str] = ()) -> tuple[list[str], list[list[str]]]:
     """The header and the cells: losses, accuracies and time, and `more_metrics`."""
     known, settings = metric_names(rows), setting_names(rows)
     for name in more_metrics:
         require(name in known or not known, f"No finished run has the metric {name!r}. {suggest(name, known)}")
-    usual = [name for name in known if name in ("validation/loss", "test/loss") or name.endswith("/accuracy")]
+    losses = rows[0].ranked_by, rows[0].ranked_by.replace("validation", "test")
+    usual = [name for name in known if name in losses or name.endswith("/accuracy")]
     usual += [name for row in rows for name, (mean, _) in row.metrics.items() if name.endswith("/skipped") and mean]
     metrics = list(dict.fromkeys([*usual, *more_metrics, "seconds"]))
     sizes = {"active": "active_parameters", "total": "total_parameters"}
@@ -38,7 +34,7 @@ def readable_table(rows: Sequence[Row], more_metrics: Sequence[str] = ()) -> tup
         sizes = {"parameters": "total_parameters"}
     cells = [
         [
-            *(spell(row.settings.get(name, "")) for name in settings),
+            *(str(row.settings.get(name, "")) for name in settings),
             *(f"{getattr(row, size):,}" for size in sizes.values()),
             _seeds(row),
             *(_mean_and_spread(row.metrics[name], name) if name in row.metrics else "" for name in metrics),
@@ -75,7 +71,7 @@ def to_csv(rows: Sequence[Row]) -> str:
         values = (row.settings.get(name, "") for name in settings)
         lines.append(
             [
-                *(value if type(value) in (int, float) else spell(value) for value in values),
+                *(value if type(value) in (int, float) else str(value) for value in values),
                 *(row.active_parameters, row.total_parameters, len(row.seeds), *map(row.count, LEFT_OUT)),
                 *(number for name in metrics for number in row.metrics.get(name, (None, None))),
             ]

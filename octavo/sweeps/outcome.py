@@ -9,7 +9,7 @@ from typing import Literal
 from etils import epath
 
 from lm_core.runs.storage import write_whole
-from lm_core.tasks.accuracy import score_task
+from lm_core.tasks.accuracy import TaskScore, score_task
 from lm_core.tasks.files import Task
 from octavo.evaluation import evaluate
 from octavo.model import Model
@@ -20,7 +20,7 @@ class Outcome:
     status: Literal["finished", "diverged", "pruned"]
     step: int
     scores: dict[str, float] = field(default_factory=dict)
-    scored: list[str] = field(default_factory=list)
+    scored: dict[str, str] = field(default_factory=dict)
     """What the scores are of: see `Exam.parts`."""
 
     def write(self, folder: epath.Path) -> None:
@@ -41,14 +41,20 @@ class Exam:
     skip_unknown: bool = False
 
     @property
-    def parts(self) -> list[str]:
-        return ["test"] * self.test + [task.fingerprint for task in self.tasks]
+    def parts(self) -> dict[str, str]:
+        """The name that each part's scores go under, and a fingerprint of what it asks."""
+        return ({"test": "split"} if self.test else {}) | {task.name: task.fingerprint for task in self.tasks}
 
-    def is_answered_by(self, outcome: Outcome | None) -> bool:
-        return set(self.parts) <= set(outcome.scored if outcome else ())
+    @property
+    def metrics(self) -> list[str]:
+        of_tasks = [f"{task.name}/{field.name}" for task in self.tasks for field in dataclasses.fields(TaskScore)]
+        return ["test/loss", "test/bits_per_byte"] * self.test + of_tasks
+
+    def is_answered_by(self, scored: dict[str, str]) -> bool:
+        return self.parts.items() <= scored.items()
 
     def score(self, model: Model) -> dict[str, float]:
-        scores = {}
+        scores: dict[str, float] = {}
         if self.test:
             test = evaluate(model, "test")["test"]
             scores |= {"test/loss": test.loss, "test/bits_per_byte": test.bits_per_byte}

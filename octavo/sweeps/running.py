@@ -96,7 +96,7 @@ class _Runner:
         """Returns whether the sweep goes on."""
         for trial, judge in trials:
             outcome = Outcome.read(self.workdir / trial.name)
-            if outcome and (outcome.status != "finished" or self.exam.is_answered_by(outcome)):
+            if outcome and (outcome.status != "finished" or self.exam.is_answered_by(outcome.scored)):
                 continue
             log.info("[%s] %s", place, trial.name)
             try:
@@ -118,8 +118,8 @@ class _Runner:
             Outcome("diverged", error.step).write(folder)
             return
         if referee.stopped_at is None:
-            scores, scored = (earlier.scores, earlier.scored) if earlier else ({}, [])
-            scores, scored = scores | self.exam.score(model), sorted({*scored, *self.exam.parts})
+            scores, scored = (earlier.scores, earlier.scored) if earlier else ({}, {})
+            scores, scored = scores | self.exam.score(model), scored | self.exam.parts
             Outcome("finished", steps, scores, scored).write(folder)
         elif referee.prunes:
             log.info("Pruned at step %d.", referee.stopped_at)
