@@ -44,7 +44,8 @@ def decode(model: Trained, prompts: Inputs, job: Job, max_tokens: int, chunk: in
     """Yields new tokens `[batch, steps]`, at most `chunk` steps at a time. After its end, a row holds `NO_TOKEN`."""
     config, mesh, vocab_size, width = model.config, model.mesh, model.tokenizer.vocab_size, prompts.tokens.shape[1]
     room = bucket(width + min(max_tokens, MIN_CACHE), MIN_CACHE)
-    mode, cache = Mode(decode_length=room), {}
+    mode = Mode(decode_length=room)
+    cache: Variables = {}
     cursor, drawn, is_running = Cursor(prompts, cast(Array, np.int32(0))), 0, True
     while drawn < max_tokens and is_running:
         if width + drawn > room:
@@ -70,8 +71,8 @@ def decode(model: Trained, prompts: Inputs, job: Job, max_tokens: int, chunk: in
 def _forward(
     config: ModelConfig, mode: Mode, cache: Variables, variables: Variables, inputs: Inputs
 ) -> tuple[Float[Array, "batch vocab"], Variables]:
-    output, cache = config.build().apply({**variables, **cache}, inputs, mode, mutable=["cache"])
-    return output.head(output.features[:, -1]), cache
+    output, updated = config.build().apply({**variables, **cache}, inputs, mode, mutable=["cache"])
+    return output.head(output.features[:, -1]), dict(updated)
 
 
 def _pick(
@@ -82,7 +83,7 @@ def _pick(
         return draw(row[:vocab_size], key, job.rule)  # Ids past the tokenizer's are padding.
 
     last = cursor.inputs
-    tokens = jax.vmap(draw_row)(logits, job.first_sample + jnp.arange(len(logits)))[:, None]
+    tokens = jax.vmap(draw_row)(logits, jnp.arange(len(logits)) + job.first_sample)[:, None]
     documents = jnp.where(jnp.isin(tokens, job.stop_ids), 0, last.documents[:, -1:])
     following = jax.tree.map(split_rows, Inputs(tokens, last.positions[:, -1:] + 1, documents, last.domains))
     return Cursor(following, cursor.drawn + 1), jnp.where(last.is_real[:, -1:], tokens, NO_TOKEN)

@@ -19,12 +19,18 @@ def draw(logits: Float[Array, " vocab"], key: PRNGKeyArray, rule: Rule) -> Int[A
     def draw_at_random() -> Int[Array, ""]:
         scaled = (logits - logits.max()) / rule.temperature
         odds = jnp.exp(scaled)
-        floor = jax.lax.cond(rule.top_k < len(odds), lambda: _floor(odds, jnp.ones_like(odds), rule.top_k), lambda: 0.0)
+        floor = jax.lax.cond(
+            jnp.less(rule.top_k, len(odds)), lambda: _floor(odds, jnp.ones_like(odds), rule.top_k), lambda: 0.0
+        )
         kept = jnp.where(odds >= floor, odds, 0)
-        floor = jax.lax.cond(rule.top_p < 1, lambda: _floor(kept, kept, rule.top_p * kept.sum()), lambda: floor)
+        floor = jax.lax.cond(
+            jnp.less(rule.top_p, 1), lambda: _floor(kept, kept, rule.top_p * kept.sum()), lambda: floor
+        )
         return jax.random.categorical(key, jnp.where(odds >= floor, scaled, -jnp.inf))
 
-    return jax.lax.cond((rule.temperature > 0) & (rule.top_k > 1), draw_at_random, lambda: jnp.argmax(logits))
+    return jax.lax.cond(
+        jnp.greater(rule.temperature, 0) & jnp.greater(rule.top_k, 1), draw_at_random, lambda: jnp.argmax(logits)
+    )
 
 
 def _floor(odds: Float[Array, " vocab"], weights: Float[Array, " vocab"], total: ArrayLike) -> Float[Array, ""]:

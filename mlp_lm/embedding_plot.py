@@ -65,11 +65,13 @@ def draw(
     size, colours = 40 if is_small else 12, to_rgba_array(list(KINDS.values()))[[*map(list(KINDS).index, kinds)], :3]
     # A crowd is pale, so that labels read on top of it, and is drawn as an image, so that an SVG or a PDF stays small.
     crowd = colours if is_small else 1 - 0.22 * (1 - colours)
-    axes.scatter(*points[::-1].T, size, crowd[::-1], linewidths=0, rasterized=not is_small)
+    axes.scatter(points[::-1, 0], points[::-1, 1], size, crowd[::-1], linewidths=0, rasterized=not is_small)
     for name, colour in KINDS.items():
         if name in kinds:
             axes.scatter([], [], 40, colour, linewidths=0, label=name)
-    axes.scatter(*points[list(marked)].T, 2.5 * size, facecolors="none", edgecolors="black", zorder=3)
+    axes.scatter(
+        points[list(marked), 0], points[list(marked), 1], 2.5 * size, facecolors="none", edgecolors="black", zorder=3
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(0.07)
     figure.legend(loc="outside lower center", ncols=len(KINDS), frameon=False, handletextpad=0)
@@ -85,7 +87,8 @@ def draw(
     figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
     figure.set_layout_engine("none")
 
-    placer, labelled = Placer(axes, points if is_small else points[list(marked)]), []
+    placer = Placer(axes, points if is_small else points[list(marked)])
+    labelled: list[int] = []
     for token, text in zip(order, texts, strict=True):
         if len(labelled) == max_labels:
             break
@@ -97,7 +100,7 @@ def draw(
         elif not placer.is_covered(points[token]) and placer.place(points[token], text, (2.5,), style):
             labelled.append(token)
     if not is_small:
-        axes.scatter(*points[labelled].T, size, colours[labelled], linewidths=0)
+        axes.scatter(points[labelled, 0], points[labelled, 1], size, colours[labelled], linewidths=0)
     heading.set_text(f"{title}: {len(labels):,} tokens" + f", {len(labelled)} labelled" * (len(labelled) < len(labels)))
     return figure
 
@@ -119,7 +122,7 @@ class Placer:
         """Tries each side at each gap, in points. A label past the first gap gets a line to its dot."""
         axes, dot, to_data = self.axes, self.axes.transData.transform(point), self.axes.transData.inverted().transform
         label = axes.text(point[0], point[1], text, ha="center", va="center", parse_math=False, zorder=4, **style)
-        half = label.get_window_extent().size / 2 + 1
+        half = np.array(label.get_window_extent().size) / 2 + 1
         for (attempt, gap), side in itertools.product(enumerate(gaps), np.array(SIDES)):
             corner = dot + side / np.linalg.norm(side) * gap * self.pixels_a_point
             centre = corner + side * half
@@ -152,7 +155,8 @@ def _fonts_for(texts: list[str]) -> tuple[list[str], list[str]]:
     """Installed fonts that cover the texts, and the texts with an escape for each character that none can draw."""
     from matplotlib import font_manager
 
-    families, missing = [], set("".join(texts))
+    families: list[str] = []
+    missing = set("".join(texts))
     regular = {font.name for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400)}
     for family in ["DejaVu Sans", *sorted(name for name in regular if not name.startswith(("Last", "cm")))]:
         if missing:

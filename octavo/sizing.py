@@ -128,7 +128,7 @@ def _loss_bytes(tokens: int, vocab_size: int, dim: int) -> int:
 def _block_bytes(model: TransformerConfig, tokens: int, seq_len: int, mesh: dict[str, int], on_cpu: bool) -> float:
     narrow = model.compute_dtype.itemsize
     heads = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    total = tokens * ((12 + 2 * narrow) * model.dim + narrow * heads)
+    total: float = tokens * ((12 + 2 * narrow) * model.dim + narrow * heads)
     if on_cpu or narrow == 4:  # Without flash attention the scores are kept, and a little over half are computed.
         total += tokens * 0.6 * (4 + narrow) * model.num_heads * min(seq_len, model.sliding_window or seq_len)
 

@@ -153,6 +153,7 @@ def _library_encoder(tokenizer: Tokenizer) -> Encoder:
 
 def _lookup_encoder(tokenizer: Tokenizer) -> Encoder | None:
     """Octavo's character and byte tokenizers are a table, which NumPy applies many times faster than `tokenizers`."""
+    unit: np.dtype
     definition = tokenizer.backend.to_str()
     if definition == character_tokenizer(characters := _characters(tokenizer)).backend.to_str():
         codes, encoding, unit = list(map(ord, characters)), "utf-32-le", np.dtype("<u4")

@@ -16,7 +16,7 @@ def spell(tokenizer: Tokenizer, token: int) -> bytes:
     # Decoders strip the space that begins a text, so read the second of two copies.
     once, twice = (tokenizer.backend.decode([token] * copies, skip_special_tokens=False) for copies in (1, 2))
     if "\ufffd" in once:
-        entry = tokenizer.backend.id_to_token(token)
+        entry = tokenizer.backend.id_to_token(token) or ""
         if fallback := re.fullmatch("<0x(..)>", entry):
             return bytes.fromhex(fallback[1])
         if set(entry) <= _BYTE_OF.keys():

@@ -40,7 +40,7 @@ class Tokenizer:
         """Token ids with no start or end token."""
         self.require_known("".join(texts))
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        end = self.backend.id_to_token(self.end_id)
+        end = str(self.backend.id_to_token(self.end_id))
         return [
             self._spell_out(encoding.ids, end) if end in text else encoding.ids
             for text, encoding in zip(texts, encodings, strict=True)

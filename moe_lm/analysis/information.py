@@ -49,7 +49,7 @@ class Information:
         with_given = entropy(pair(self.given, experts))
         bits, *shuffled = (
             _tidy(self.uncertainty + with_given - entropy(pair(self.both, experts[order])))
-            for order in (slice(None), *self.shuffles)
+            for order in (np.arange(len(experts)), *self.shuffles)
         )
         return {
             "bits": bits,

@@ -77,7 +77,9 @@ class Neighbours:
         is_chosen = np.zeros((len(choices), num_experts), bool)
         np.put_along_axis(is_chosen, choices, True, axis=1)
         sets, k = np.packbits(is_chosen, axis=1), choices.shape[1]
-        real, shuffled = ((sets[self.second - 1] & sets[other]).any(axis=1) for other in (self.second, self.strangers))
+        real, shuffled = (
+            (sets[self.second - 1] & sets[other]).max(axis=1) > 0 for other in (self.second, self.strangers)
+        )
         return {
             "rate": _mean(real),
             "shuffled": _mean(shuffled),
