@@ -264,3 +264,27 @@ def test_the_stored_run_of_format_1_opens_and_resumes(tmp_path):
     assert losses == pytest.approx({10: 2.13243, 20: 2.07580}, abs=1e-3)
     earlier = octavo.evaluate(octavo.load(folder, step=10), "validation")["validation"]
     assert earlier.loss == pytest.approx(2.13243, abs=1e-4)
+
+
+def test_more_steps_never_replace_final_weights_that_lost_their_optimizer(finished, names_file):
+    (finished / "checkpoints/30/optimizer").rmtree()
+    with pytest.raises(octavo.UserError, match="init_from"):
+        octavo.train(mlp_config(names_file, {"steps": 60}), finished)
+    assert saved_steps(finished)[-1] == 30
+
+
+def test_logs_survive_deleted_checkpoints(finished, names_file):
+    (finished / "checkpoints").rmtree()
+    with pytest.raises(octavo.UserError, match="erase its logs"):
+        octavo.train(mlp_config(names_file, {"seed": 1}), finished)
+    assert len(read_metrics(finished)) == 6
+
+
+def test_a_mistyped_step_count_that_saved_nothing_can_be_taken_back(stopped, names_file, mlp_run):
+    class Crashes(octavo.Observer):
+        def on_progress(self, step, metrics):
+            raise RuntimeError("crash")
+
+    with pytest.raises(RuntimeError, match="crash"):
+        octavo.train(mlp_config(names_file, {"steps": 60}), stopped, observer=Crashes())
+    assert_identical(octavo.train(mlp_config(names_file), stopped).variables, mlp_run.variables)

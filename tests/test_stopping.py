@@ -55,7 +55,7 @@ def survive_kills(config_file, folder, kills, seconds):
 
 
 def test_kills_at_random_moments_end_in_the_unbroken_run(names_file, tmp_path):
-    overrides = {"steps": 400, "log_every": 7, "eval_every": 60, "checkpoint_every": 20}
+    overrides = {"steps": 1000, "log_every": 7, "eval_every": 60, "checkpoint_every": 20}
     config, folder = mlp_config(names_file, overrides), as_folder(tmp_path / "killed")
     octavo.train(config, tmp_path / "unbroken")
     survive_kills(write_config(tmp_path / "config.py", mlp_config, names_file, overrides), folder, 5, seconds=0.1)

@@ -20,7 +20,7 @@ from lm_core import hosts
 from lm_core.errors import UserError, require
 from lm_core.model import Variables
 from lm_core.runs.folder import is_run, read_record
-from lm_core.runs.storage import entries, file_sizes, make_durable, write_whole
+from lm_core.runs.storage import entries, file_sizes, is_bucket, make_durable, write_whole
 from lm_core.training.step import TrainState
 
 log = logging.getLogger(__name__)
@@ -61,11 +61,13 @@ class Checkpoints:
         self._is_kept: dict[int, bool] = {}
         if hosts.is_first():
             steps = [step for step in saved_steps(run) if step <= resumed_at]
-            self._is_kept = {step: _read_receipt(run, step)["is_kept"] for step in steps}
+            self._is_kept = {step: is_kept_for_good(run, step) for step in steps}
             self._delete_all_but(set(steps))
 
     def prepare(self) -> None:
         """Imports Orbax while the first steps run."""
+        if hosts.is_first() and not is_bucket(self._run):
+            (self._run / "checkpoints").mkdir(exist_ok=True)  # So that it is missing only if it was deleted.
         self._saving = self._writer.submit(self._open)
 
     def save(self, state: TrainState, progress: Progress, *, is_kept: bool, before_receipt: Callable[[], None]) -> None:
@@ -130,6 +132,13 @@ class Checkpoints:
 def saved_steps(run: epath.Path) -> list[int]:
     folders = [path for path in entries(run / "checkpoints") if path.name.isdecimal()]
     return sorted(int(path.name) for path in folders if (path / RECEIPT).exists())
+
+
+def is_kept_for_good(run: epath.Path, step: int) -> bool:
+    try:
+        return _read_receipt(run, step)["is_kept"]
+    except ValueError:  # A receipt that a copy cut short no longer says, and keeping loses nothing.
+        return True
 
 
 def is_finished(run: epath.Path) -> bool:

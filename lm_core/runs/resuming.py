@@ -37,6 +37,10 @@ def differences(before: Config, after: Config) -> dict[str, str]:
 
 def continue_config(run: Run, config: Config, step: int) -> Config:
     """The resolved config with which `run` goes on after `step`. Refuses one that would make it another run."""
+    # Settings that were recorded after this checkpoint, such as a mistyped `steps`, have trained nothing that is kept.
+    for sitting in reversed(read_record(run.folder)["earlier"]):
+        if sitting["until_step"] >= step:
+            run = dataclasses.replace(run, config=Config.from_json(sitting["config"]))
     stored = run.config
     config = _fill_in(config, run)
     changes = differences(stored, config)

@@ -14,9 +14,10 @@ from lm_core.config import Config
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import require
-from lm_core.runs.checkpoints import Progress, find_step, read_progress, restore_state, saved_steps
-from lm_core.runs.folder import read_run, require_run_or_empty
+from lm_core.runs.checkpoints import Progress, find_step, is_kept_for_good, read_progress, restore_state, saved_steps
+from lm_core.runs.folder import read_metrics, read_run, require_run_or_empty
 from lm_core.runs.resuming import continue_config, reopen_corpus
+from lm_core.runs.storage import is_bucket
 from lm_core.training.parent import Branch, Load, Weights, open_parent
 from lm_core.training.step import TrainState, abstract_state, initial_state
 
@@ -57,7 +58,10 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
         require_run_or_empty(folder)
         config = dataclasses.replace(config, data=config.data.absolute())
         run, step = (read_run(folder), _resumable_step(folder, config)) if saved_steps(folder) else (None, 0)
-        config = continue_config(run, config, step) if run else config
+        if run:
+            config = continue_config(run, config, step)
+        else:
+            _require_nothing_to_lose(folder)
     hosts.require_equal(step, SHARED_FOLDER)
 
     parent = None if run else open_parent(config, load)
@@ -93,4 +97,19 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
 def _resumable_step(folder: epath.Path, config: Config) -> int:
     """A finished run needs only its weights, so its optimizer's files may have been deleted."""
     step = saved_steps(folder)[-1]
-    return find_step(folder, "latest", whole_state=step != config.steps)
+    resumable = find_step(folder, "latest", whole_state=step != config.steps)
+    if resumable < step:
+        weights = find_step(folder, "latest")
+        require(
+            weights == resumable or not is_kept_for_good(folder, weights),
+            f"Step {weights} of {folder} is kept for good but its optimizer's files are damaged or gone, and going on "
+            f"from step {resumable} would replace it. Start a new run from it: --config.init_from={folder}.",
+        )
+    return resumable
+
+
+def _require_nothing_to_lose(folder: epath.Path) -> None:
+    require(
+        is_bucket(folder) or (folder / "checkpoints").exists() or not read_metrics(folder),
+        f"The checkpoints of {folder} were deleted, and training there would erase its logs. Pass another --workdir.",
+    )

@@ -94,7 +94,9 @@ def _read_header(path: epath.Path) -> dict[str, Tensor]:
         try:
             header = json.loads(file.read(start - 8))
             header.pop("__metadata__", None)
-            entries = [(name, e["dtype"], tuple(e["shape"]), *e["data_offsets"]) for name, e in header.items()]
+            entries: list[Any] = [
+                (name, e["dtype"], tuple(e["shape"]), *e["data_offsets"]) for name, e in header.items()
+            ]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(damaged) from None
     for name, dtype, shape, first, end in entries:
