@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from lm_core.dropout import Dropout
 from lm_core.errors import require
 from lm_core.model import Head, Inputs, Mode, ModelConfig, Output
 from lm_core.precision import matmul
@@ -60,7 +61,7 @@ class MLP(nn.Module):
         for layer in range(config.num_layers):
             weight, bias = Affine(config, config.hidden_dim, name=f"hidden_{layer}")(x.shape[-1])
             x = getattr(nn, config.activation)(matmul(x, weight, jnp.float32) + bias[None, None]).astype(x.dtype)
-            x = nn.Dropout(config.dropout, deterministic=not mode.training)(x)
+            x = Dropout(config.dropout, mode.training)(x)
         if config.direct:
             x = jnp.concatenate([x, embedded], axis=-1)
         head = Head(*Affine(config, len(embedding), name="head")(x.shape[-1]))

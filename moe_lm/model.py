@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from lm_core.dropout import Dropout
 from lm_core.mesh import look_up, split_rows
 from lm_core.model import Head, Inputs, Mode, Output, Statistics
 from moe_lm.attention.layer import Attention
@@ -20,7 +21,7 @@ class Block(nn.Module):
         self, x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode
     ) -> tuple[Float[Array, "batch length dim"], Float[Array, ""], Statistics]:
         config = self.config
-        dropout = nn.Dropout(config.dropout, deterministic=not mode.training)
+        dropout = Dropout(config.dropout, mode.training)
 
         normed = RMSNorm(config.norm_epsilon, name="attention_norm")(x)
         x = split_rows(x + dropout(Attention(config, name="attention")(normed, inputs, mode)))
