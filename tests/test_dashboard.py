@@ -30,8 +30,11 @@ def ask(mlp_run, moe_run, tmp_path_factory):
             address = next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
 
             def get(path, body=None):
-                request = body and json.dumps(body).encode()
-                with urllib.request.urlopen(f"{address}/data/plugin/{path}", request, timeout=60) as reply:
+                headers = {"Content-Type": "text/plain"}
+                request = urllib.request.Request(
+                    f"{address}/data/plugin/{path}", body and json.dumps(body).encode(), headers
+                )
+                with urllib.request.urlopen(request, timeout=60) as reply:
                     return json.load(reply) if "json" in reply.headers["Content-Type"] else reply.read().decode()
 
             deadline = time.monotonic() + 60
@@ -69,6 +72,7 @@ def test_the_projector_has_a_label_for_each_vector(ask, moe_run):
     assert labels[1:3] == ["␣", "a"]
 
 
+@pytest.mark.filterwarnings("ignore:html5lib:DeprecationWarning")
 def test_samples_stay_text():
     from tensorboard.plugins.text.text_plugin import text_array_to_html
 

@@ -5,7 +5,7 @@ import pytest
 import octavo
 from lm_core.runs.checkpoints import saved_steps
 from lm_core.runs.folder import read_record
-from tests.helpers import StopAt, assert_identical, made_up_words, mlp_config, snapshot
+from tests.helpers import StopAt, assert_identical, made_up_words, mlp_config, moe_config, snapshot
 from tests.test_training import curves
 
 

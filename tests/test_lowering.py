@@ -38,7 +38,9 @@ def test_the_step_lowers_for_tpu(devices, dtype, monkeypatch):
 
 
 def test_the_step_lowers_for_cuda_and_holds_no_dense_experts_or_whole_logits(monkeypatch):
-    config = load_config("gpu", {"model.vocab_size": 32_000, "model.num_layers": 1, "model.dtype": "bfloat16"})
+    config = load_config(
+        "gpu", {"microbatches": 16, "model.vocab_size": 32_000, "model.num_layers": 1, "model.dtype": "bfloat16"}
+    )
     assert "x32000xf32>" in (text := lower(config, 1, "cuda", monkeypatch))
     assert "tensor<8192x32000x" not in text
     assert "tensor<8x1024x32000x" not in text
