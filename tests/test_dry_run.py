@@ -43,7 +43,7 @@ def test_memory_is_what_the_compiler_plans():
 def test_remat_and_microbatches_shrink_the_activations():
     plain, remat, halves = (
         dry_run(load_config("gpu", overrides)).memory["activations"]
-        for overrides in ({}, {"model.remat": True}, {"microbatches": 32})
+        for overrides in ({}, {"model.remat": True}, {"microbatches": 128})
     )
     assert remat < 0.4 * plain < halves < 0.6 * plain
 
