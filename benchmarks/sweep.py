@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import tyro
 
@@ -17,17 +16,14 @@ GRID = {"optimizer.learning_rate": (0.003, 0.01), "model.hidden_dim": (100, 200)
 TRIALS = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
 
 
-def time_commands(commands: list[list[str]], config: str, warm: bool, at_once: int = 1) -> float:
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(at_once) as pool:
+def time_commands(commands: list[list[str]], config: str, warm: bool) -> float:
+    with tempfile.TemporaryDirectory() as folder:
         environment = os.environ if warm else {**os.environ, "OCTAVO_CACHE": f"{folder}/cache"}
-
-        def run(number: int, command: list[str]) -> None:
+        started = time.perf_counter()
+        for number, command in enumerate(commands):
             workdir = f"--workdir={folder}/{'trials' if command[0] == 'sweep' else number}"
             arguments = [sys.executable, "-m", "octavo", *command, f"--config={config}", workdir]
             subprocess.run(arguments, check=True, capture_output=True, env=environment)
-
-        started = time.perf_counter()
-        list(pool.map(run, itertools.count(), commands))
         return 60 * len(TRIALS) / (time.perf_counter() - started)
 
 
@@ -37,14 +33,10 @@ def main(config: str = "mlp", rounds: int = 3, warm: bool = False) -> None:
     separate = [["train", *(f"--config.{key}={value}" for key, value in trial.items())] for trial in TRIALS]
     contenders = {
         "one sweep": functools.partial(time_commands, sweep, config, warm),
-        "two workers": functools.partial(
-            time_commands, [[*sweep[0], f"--worker={i}/2"] for i in (0, 1)], config, warm, 2
-        ),
         "separate commands": functools.partial(time_commands, separate, config, warm),
     }
     results = race(dict(contenders), rounds, "trials/minute")
     print_ratio(results, "one sweep", "separate")
-    print_ratio(results, "two workers", "separate")
 
 
 if __name__ == "__main__":
