@@ -53,8 +53,8 @@ def test_hparams_has_the_columns_of_both_models_and_their_final_metrics(ask, moe
     experiment = ask("hparams/experiment", {"experimentName": ""})
     assert {"model.hidden_dim", "model.num_experts"} <= {column["name"] for column in experiment["hparamInfos"]}
     query = {"experimentName": "", "allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 10}
-    rows = {row["hparams"]["model.type"]: row for row in ask("hparams/session_groups", query)["sessionGroups"]}
-    final = {metric["name"]["tag"]: metric["value"] for metric in rows["TransformerConfig"]["metricValues"]}
+    rows = {row["name"]: row for row in ask("hparams/session_groups", query)["sessionGroups"]}
+    final = {metric["name"]["tag"]: metric["value"] for metric in rows["moe"]["metricValues"]}
     assert final["validation/loss"] == pytest.approx(read_metrics(moe_run.run.folder)[-1]["validation/loss"])
 
 
@@ -62,7 +62,7 @@ def test_the_first_group_and_the_first_chart_show_both_losses(ask):
     assert sorted(ask("scalars/tags")["moe"])[:2] == ["at a glance/1. train loss", "at a glance/2. validation loss"]
     assert list(ask("images/tags")["moe"]) == ["at a glance/9. expert load"]
     chart = ask("custom_scalars/layout")["category"][0]["chart"][0]
-    assert chart["multiline"]["tag"] == ["train/loss", "validation/loss"]
+    assert chart["multiline"]["tag"] == ["train/loss$", "validation/loss$"]
 
 
 def test_the_projector_has_a_label_for_each_vector(ask, moe_run):

@@ -1,7 +1,6 @@
 """What TensorBoard shows of a run. All but the projector is drawn from `config.json` and `metrics.jsonl`."""
 
 import io
-import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -50,7 +49,7 @@ PROJECTOR_TOKENS = 10_000
 def opening(config: dict[str, Any]) -> Summary:
     """The chart layout and the run's row in HParams, from `Config.to_json()`."""
     charts = [
-        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=map(re.escape, tags)))
+        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[f"{tag}$" for tag in tags]))
         for title, tags in CHARTS.items()
     ]
     layout = layout_pb2.Layout(category=[layout_pb2.Category(title="Health", chart=charts)])
@@ -60,7 +59,7 @@ def opening(config: dict[str, Any]) -> Summary:
         if value is not None and (not name.endswith("type") or name.startswith("model."))
     }
     # No experiment is declared, since TensorBoard would show the first run's columns alone. It infers them all.
-    summary = hparams_pb(settings)
+    summary = hparams_pb(settings, trial_id="")  # With no id, a row takes the name of its folder.
     summary.value.add(
         tag=custom_scalars.CONFIG_SUMMARY_TAG,
         metadata=custom_scalars.create_summary_metadata(),

@@ -71,4 +71,4 @@ def _show_outcome(flags: Flags) -> None:
     terminal.say("\nNext", style="bold")
     terminal.say(f"  {python} -m octavo sample --model={workdir}")
     terminal.say(f"  {python} -m octavo eval --model={workdir} --split=validation")
-    terminal.say(f"  {python} -m tensorboard.main --logdir={workdir}")
+    terminal.say(f"  {python} -m tensorboard.main --logdir={workdir}  # One screen: the Custom Scalars tab")
