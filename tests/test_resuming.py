@@ -229,6 +229,8 @@ def test_a_refused_start_leaves_nothing(names_file, tmp_path):
 
 @pytest.mark.parametrize("left", [[".lock", ".config.json.partial"], [".lock", "config.json", "metrics.jsonl"]])
 def test_a_run_killed_before_its_first_checkpoint_has_nothing_to_lose(mlp_run, moe_run, names_file, tmp_path, left):
+    if "metrics.jsonl" in left:
+        (tmp_path / "checkpoints").mkdir()
     for name in left:
         source = moe_run.run.folder / name
         (tmp_path / name).write_bytes(source.read_bytes() if source.exists() else b"{")

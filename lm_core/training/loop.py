@@ -18,7 +18,7 @@ from lm_core.training.chunks import Chunks
 from lm_core.training.reports import Reports, Stop, all_finite
 from lm_core.training.step import TrainState
 
-CHUNK_SECONDS = 1.0
+CHUNK_SECONDS = 3.0
 
 
 class Observer:
