@@ -28,9 +28,9 @@ def grouped_swiglu(
 
 
 def _tile_sizes(mean_load: int) -> tuple[int, ...]:
-    """Large tiles multiply faster; small ones finish a group with little overhang."""
+    """Large tiles multiply faster. One of the smaller ones then finishes a group, with little overhang."""
     if mean_load >= 256:
-        return 256, 64
+        return 288, 240, 192, 144, 96, 48
     return (64, 16) if mean_load >= 32 else (8,)
 
 
