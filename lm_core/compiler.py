@@ -8,8 +8,13 @@ Options = dict[str, str | bool]
 
 
 def training_options() -> Options:
-    """A step is faster, and a third smaller, scheduled for memory than for running operations side by side."""
-    return _on_cpu(xla_cpu_scheduler_type="CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+    """A step is faster, and a third smaller, scheduled for memory than for running operations side by side.
+
+    Left alone, jax 0.10 also drops optimization barriers before they can keep operations from being fused.
+    """
+    return _on_cpu(
+        xla_cpu_scheduler_type="CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED", xla_disable_hlo_passes="cse_barrier_expander"
+    )
 
 
 def decoding_options() -> Options:

@@ -2,8 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from lm_core.mesh import ROWS, on_each_device
 from lm_core.model import Head, Output
@@ -12,9 +13,30 @@ MAX_LOGITS = 2**25
 """The most logits that a device holds at once, 128 MB, unless the head itself is larger."""
 
 
+Chunks = tuple[Float[Array, "chunks tokens dim"], Int[Array, "chunks tokens"]]
+"""Features and their targets."""
+
+
 def token_losses(output: Output, targets: Int[Array, "batch predictions"]) -> Float[Array, "batch predictions"]:
     """Negative targets are padding, and cost 0."""
-    return on_each_device(_chunked_losses, P(), ROWS, ROWS)(output.head, output.features, targets)
+
+    def local(head: Head, features: Array, targets: Array) -> Array:
+        losses = jax.lax.map(lambda chunk: _cross_entropy(head, *chunk), _chunks(head, features, targets))
+        return losses.ravel()[: targets.size].reshape(targets.shape)
+
+    return on_each_device(local, P(), ROWS, ROWS)(output.head, output.features, targets)
+
+
+def total_loss(output: Output, targets: Int[Array, "batch predictions"]) -> Float[Array, ""]:
+    """The sum of `token_losses`, whose gradient neither keeps the logits nor computes them again."""
+
+    def local(head: Head, features: Array, targets: Array) -> Array:
+        features, targets = _chunks(head, features, targets)
+        if len(targets) == 1:
+            return _cross_entropy(head, features[0], targets[0]).sum(keepdims=True)
+        return _sum_over_chunks(head, features, targets)[None]
+
+    return on_each_device(local, P(), ROWS, ROWS)(output.head, output.features, targets).sum()
 
 
 def chunk_tokens(vocab_size: int, dim: int) -> int:
@@ -22,27 +44,56 @@ def chunk_tokens(vocab_size: int, dim: int) -> int:
     return max(MAX_LOGITS // vocab_size, dim)
 
 
-def _chunked_losses(
+def _chunks(
     head: Head, features: Float[Array, "batch predictions dim"], targets: Int[Array, "batch predictions"]
-) -> Float[Array, "batch predictions"]:
-    count, dim = targets.size, features.shape[-1]
-    features, flat_targets = features.reshape(count, dim), targets.ravel()
-    chunks = -(-count // chunk_tokens(*head.weight.shape))
-    if chunks == 1:
-        return _cross_entropy(head, features, flat_targets).reshape(targets.shape)
-
-    padding = -count % chunks
-    features = jnp.pad(features, ((0, padding), (0, 0))).reshape(chunks, -1, dim)
-    flat_targets = jnp.pad(flat_targets, (0, padding), constant_values=-1).reshape(chunks, -1)
-    # The backward pass computes each chunk's logits again, so that none are kept.
-    losses = jax.lax.map(jax.checkpoint(lambda chunk: _cross_entropy(head, *chunk)), (features, flat_targets))
-    return losses.ravel()[:count].reshape(targets.shape)
+) -> Chunks:
+    chunks, dim = -(-targets.size // chunk_tokens(*head.weight.shape)), features.shape[-1]
+    padding = -targets.size % chunks
+    return (
+        jnp.pad(features.reshape(-1, dim), ((0, padding), (0, 0))).reshape(chunks, -1, dim),
+        jnp.pad(targets.ravel(), (0, padding), constant_values=-1).reshape(chunks, -1),
+    )
 
 
 def _cross_entropy(
     head: Head, features: Float[Array, "tokens dim"], targets: Int[Array, " tokens"]
 ) -> Float[Array, " tokens"]:
-    logits = head(features)
-    # A masked sum, because the gradient of a gather is a scatter, which is slow everywhere.
-    chosen = jnp.where(targets[:, None] == jnp.arange(logits.shape[1])[None], logits, 0).sum(axis=1)
-    return jnp.where(targets >= 0, jax.nn.logsumexp(logits, axis=1) - chosen, 0)
+    return jnp.where(targets >= 0, _surprise(head(features), targets), 0)
+
+
+def _surprise_forward(
+    logits: Float[Array, "tokens vocab"], targets: Int[Array, " tokens"]
+) -> tuple[Float[Array, " tokens"], PyTree[Array]]:
+    normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    chosen = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")
+    return (normaliser - chosen)[:, 0], (logits, normaliser, targets)
+
+
+def _surprise_backward(saved: PyTree[Array], dloss: Float[Array, " tokens"]) -> tuple[Array, None]:
+    """Softmax minus one-hot, in one pass. Autodiff would keep a second array like the logits, and scatter into it."""
+    logits, normaliser, targets = saved
+    return (jnp.exp(logits - normaliser) - jax.nn.one_hot(targets, logits.shape[1])) * dloss[:, None], None
+
+
+_surprise = jax.custom_vjp(lambda *arguments: _surprise_forward(*arguments)[0])
+_surprise.defvjp(_surprise_forward, _surprise_backward)
+
+
+def _sum_and_gradients(
+    head: Head, features: Float[Array, "chunks tokens dim"], targets: Int[Array, "chunks tokens"]
+) -> tuple[Float[Array, ""], PyTree[Array]]:
+    """The gradient of a sum is known up to a factor, so each chunk's is taken while its logits are at hand."""
+
+    def add(dhead: Head, chunk: tuple[Array, Array]) -> tuple[Head, tuple[Array, Array]]:
+        loss, (part, dfeatures) = jax.value_and_grad(lambda *all_: _cross_entropy(*all_).sum(), (0, 1))(head, *chunk)
+        return optax.tree.add(dhead, part), (loss, dfeatures)
+
+    dhead, (losses, dfeatures) = jax.lax.scan(add, optax.tree.zeros_like(head), (features, targets))
+    return losses.sum(), (dhead, dfeatures)
+
+
+_sum_over_chunks = jax.custom_vjp(lambda *arguments: _sum_and_gradients(*arguments)[0])
+_sum_over_chunks.defvjp(
+    _sum_and_gradients,
+    lambda gradients, factor: (*jax.tree.map(lambda g: (factor * g).astype(g.dtype), gradients), None),
+)

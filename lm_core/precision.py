@@ -69,19 +69,24 @@ def _matmul_backward(_: DTypeLike | None, saved: tuple[Array, Array], dy: Array)
     x, weight = saved
     dy = dy.astype(x.dtype)
     dx = contract("...o,oi->...i", dy, weight, x.dtype)
-    dweight = _sum_of_outer_products(dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1]))
+    dweight = sum_of_outer_products(dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1]))
     return dx, dweight.astype(weight.dtype)
 
 
-def _sum_of_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) -> Float[Array, "m n"]:
+def sum_of_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) -> Float[Array, "m n"]:
     """`a.T @ b`. XLA's fastest CPU kernels take no transposed left operand, so they get a transposed copy."""
     (rows, m), n = a.shape, b.shape[1]
-    is_worth_it = a.dtype != jnp.float32 or rows * max(m, n) >= 2**21
+    is_worth_it = a.dtype != jnp.float32 or rows * max(m, n) >= 2**18
     if jax.default_backend() != "cpu" or not is_worth_it:
         return contract("rm,rn->mn", a, b)
     if rows * n + m * n < rows * m:
-        return jax.lax.optimization_barrier(_sum_of_outer_products(b, a)).T
-    return contract("mr,rn->mn", jax.lax.optimization_barrier(a.T), b)
+        return _transposed_copy(jax.lax.optimization_barrier(sum_of_outer_products(b, a)))
+    return contract("mr,rn->mn", _transposed_copy(a), b)
+
+
+def _transposed_copy(x: Float[Array, "m n"]) -> Float[Array, "n m"]:
+    # Unless it is flattened, XLA sees a change of layout, and multiplies a narrow matrix in float32.
+    return jax.lax.optimization_barrier(x.T.ravel()).reshape(x.T.shape)
 
 
 matmul.defvjp(_matmul_forward, _matmul_backward)

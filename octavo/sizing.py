@@ -136,7 +136,10 @@ def _block_bytes(model: TransformerConfig, tokens: int, seq_len: int, mesh: dict
     shards = mesh["expert"] if model.num_experts > 1 else 1
     local_experts = model.num_experts // shards
     rows = tokens * shards * min(model.top_k, local_experts)
-    total += narrow * (rows * (model.dim + 2 * model.expert_dim) + tokens * shards * model.top_k * model.dim)
+    if on_cpu and model.num_experts > 1:
+        total += 4 * rows * 2 * model.expert_dim
+    else:
+        total += narrow * (rows * (model.dim + 2 * model.expert_dim) + tokens * shards * model.top_k * model.dim)
     if mesh["fsdp"] > 1 or (narrow < 4 and not on_cpu):  # The weights, gathered or narrowed.
         total += narrow * model.dim * (heads + 3 * local_experts * model.expert_dim)
     return total

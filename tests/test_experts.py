@@ -1,6 +1,7 @@
 """Dispatch and each platform's grouped matmul, against the paper's formula as a plain loop."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from moe_lm.experts import cpu, gpu, tpu
-from moe_lm.experts.dispatch import dispatch
+from moe_lm.experts.dispatch import _argsort, dispatch
 from moe_lm.experts.swiglu import Experts
 from tests.helpers import assert_close
 
@@ -117,3 +118,25 @@ def test_bfloat16_keeps_float32_weight_gradients(sparse):
     assert gradients.gate.dtype == jnp.float32
     for actual, wanted in zip((y, *gradients), (expected_y, *expected), strict=True):
         assert np.linalg.norm(actual - wanted) < 0.02 * np.linalg.norm(wanted)
+
+
+def test_the_cpu_multiplies_in_bfloat16_and_keeps_nothing_whole_in_it():
+    x, choices, weights, experts = random_case(0, 96, 4, 2, 0, dim=64, hidden=160)
+    lowered = value_and_gradients.lower(SPARSE[cpu], x.astype(jnp.bfloat16), choices, weights, experts)
+    program = lowered.compile().as_text()
+    types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
+    operands = [name for pair in re.findall(r" dot\(%(\S+), %(\S+)\)", program) for name in pair]
+    assert {types[name] for name in operands} == {"bf16"}
+    assert not re.search(r"dynamic_update_slice.*bf16", lowered.as_text())
+
+
+def test_a_token_that_chose_nothing_reaches_no_expert(sparse):
+    x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
+    x[::7], choices[::7] = np.nan, -1
+    assert all(np.isfinite(array).all() for array in value_and_gradients(sparse, x, choices, weights, experts)[1][2])
+
+
+@pytest.mark.parametrize("below", [5, 2**28])
+def test_choices_sort_stably_even_when_a_packed_key_would_overflow(below):
+    keys = np.random.default_rng(0).integers(below - 5, below, 100, np.int32)
+    np.testing.assert_array_equal(_argsort(jnp.asarray(keys), below), np.argsort(keys, kind="stable"))

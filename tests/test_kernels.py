@@ -86,12 +86,13 @@ def test_the_check_passes_the_tpu_kernels_in_bfloat16():
     assert all(1e-4 < error < 0.03 for error in errors.values())
 
 
-def drops_a_row(x, experts, sizes, mean_load):
-    return cpu.grouped_swiglu(x, experts, sizes, mean_load).at[sizes[0]].set(0)
+def drops_a_row(x, weights, experts, groups, mean_load):
+    weights = weights.ravel().at[groups.choices[groups.sizes[0]]].set(0).reshape(weights.shape)
+    return cpu.grouped_swiglu(x, weights, experts, groups, mean_load)
 
 
-def has_a_wrong_gradient(x, experts, sizes, mean_load):
-    return cpu.grouped_swiglu(x, experts._replace(up=jax.lax.stop_gradient(experts.up)), sizes, mean_load)
+def has_a_wrong_gradient(x, weights, experts, *rest):
+    return cpu.grouped_swiglu(x, weights, experts._replace(up=jax.lax.stop_gradient(experts.up)), *rest)
 
 
 def does_not_compile(*_):

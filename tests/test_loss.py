@@ -18,13 +18,15 @@ def test_loss_and_gradients_match_optax_whole_or_in_chunks(max_logits, monkeypat
     targets = jnp.asarray(rng.integers(-1, 11, (3, 7)))
 
     def ours(features, weight, bias):
-        return loss.token_losses(Output(features, Head(weight, bias), jnp.zeros(()), {}), targets).sum()
+        output = Output(features, Head(weight, bias), jnp.zeros(()), {})
+        return 0.3 * loss.total_loss(output, targets), loss.token_losses(output, targets)
 
     def expected(features, weight, bias):
         losses = optax.softmax_cross_entropy_with_integer_labels(features @ weight.T + bias[None, None], targets)
-        return jnp.where(targets >= 0, losses, 0).sum()
+        losses = jnp.where(targets >= 0, losses, 0)
+        return 0.3 * losses.sum(), losses
 
-    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(*arrays) for f in (ours, expected)))
+    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1, 2), has_aux=True))(*arrays) for f in (ours, expected)))
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1024, 3), (3, 1024)])

@@ -98,10 +98,17 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
         )
         direction = optax.chain(muon, optax.scale(-1.0))
     return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        _clip(config.clip_norm) if config.clip_norm else optax.identity(),
         direction,
         optax.add_decayed_weights(config.weight_decay, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),
         optax.scale_by_learning_rate(make_schedule(config, steps)),
+    )
+
+
+def _clip(max_norm: float) -> optax.GradientTransformation:
+    """As a product, clipping fuses into the update. Optax's divides, and XLA would store the quotients."""
+    return optax.stateless(
+        lambda gradients, _: optax.tree.scale(jnp.minimum(1, max_norm / optax.tree.norm(gradients)), gradients)
     )
 
 

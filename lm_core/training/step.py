@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from lm_core.config import Config
 from lm_core.data.batches import Batch
-from lm_core.loss import token_losses
+from lm_core.loss import total_loss
 from lm_core.mesh import abstract_variables, placed, shardings, split_rows
 from lm_core.model import Mode, Statistics, Variables
 from lm_core.training.optimizer import make_optimizer
@@ -46,7 +46,7 @@ def compute_gradients(
     ) -> tuple[Float[Array, ""], tuple[Variables, Statistics]]:
         mode = Mode(training=True)
         output, updated = model.apply({"params": params, **state}, batch.inputs, mode, rngs=key, mutable=["state"])
-        loss = token_losses(output, batch.targets).sum() / tokens
+        loss = total_loss(output, batch.targets) / tokens
         # A microbatch counts by its share of the tokens, so the parts add up to the batch's mean.
         share = (batch.targets >= 0).sum() / tokens
         metrics = {"train/loss": loss, **{name: share * value for name, value in output.statistics.items()}}

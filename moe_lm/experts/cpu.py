@@ -1,96 +1,97 @@
-"""The grouped matmul for CPUs: a loop over the experts, and within it over tiles of each one's rows.
+"""The kernel for CPUs: a tile of tokens is gathered, goes through its whole expert in cache, and is added back.
 
-Shapes are static but trip counts are not, so the work follows the routing. A tile goes through the whole expert while
-it is in cache. Loops of unknown length have no automatic gradient, so the backward pass walks the same tiles.
+Loops of unknown length have no automatic gradient, so the backward pass walks the same tiles. Only the operands of
+matmuls are narrow, because XLA would convert the whole of a narrow array to update a part of it.
 """
-
-from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from moe_lm.experts.swiglu import Experts, narrow, widen
-
-Carry = TypeVar("Carry")
-Group = tuple[Experts, Int[Array, ""], Int[Array, ""]]
-"""An expert's weights, its first row, and the row after its last."""
+from lm_core.precision import contract, sum_of_outer_products
+from moe_lm.experts.dispatch import Groups
+from moe_lm.experts.swiglu import Experts, activate
+from moe_lm.experts.tiles import Tile, Tiles, cut, for_each_tile, pad_groups, tile_heights
 
 
 def grouped_swiglu(
-    x: Float[Array, "rows dim"], experts: Experts, sizes: Int[Array, " experts"], mean_load: int | None = None
-) -> Float[Array, "rows dim"]:
-    tiles = _tile_sizes(mean_load or len(x) // len(sizes))
-    # An expert's last tile may overhang its rows. The next expert overwrites that part, and the last one needs room.
-    return _tiled(jnp.pad(x, ((0, tiles[-1]), (0, 0))), experts, sizes, tiles)[: len(x)]
+    x: Float[Array, "tokens dim"], weights: Float[Array, "tokens k"], experts: Experts, groups: Groups, mean_load: int
+) -> Float[Array, "tokens dim"]:
+    heights = tile_heights(mean_load)
+    groups, is_real = pad_groups(groups, heights.step)
+    tokens, row_weights = groups.choices // weights.shape[1], jnp.where(is_real, weights.ravel()[groups.choices], 0)
+    return _tiled(x.astype(jnp.float32), row_weights, experts, tokens, cut(groups, heights), heights, x.dtype)
 
 
-def _tile_sizes(mean_load: int) -> tuple[int, ...]:
-    """Large tiles multiply faster. One of the smaller ones then finishes a group, with little overhang."""
-    if mean_load >= 256:
-        return 288, 240, 192, 144, 96, 48
-    return (64, 16) if mean_load >= 32 else (8,)
+def _forward(
+    x: Float[Array, "tokens dim"],
+    weights: Float[Array, " rows"],
+    experts: Experts,
+    tokens: Int[Array, " rows"],
+    tiles: Tiles,
+    heights: range,
+    dtype: DTypeLike,
+) -> tuple[Float[Array, "tokens dim"], PyTree[Array]]:
+    def visit(tile: Tile, carry: PyTree[Array]) -> PyTree[Array]:
+        (y, kept), (gate_and_up, down) = carry, _matrices(experts, tile)
+        x_tile = _gather(x, tile.read(tokens)).astype(dtype)
+        hidden = jnp.split(contract("rd,hd->rh", x_tile, gate_and_up), 2, axis=1)
+        y_tile = contract("rh,dh->rd", (activate(*hidden) * tile.read(weights)[:, None]).astype(dtype), down)
+        return _add(y, tile.read(tokens), y_tile), jax.tree.map(tile.write, kept, hidden)
+
+    kept = [jax.ShapeDtypeStruct((len(tokens), experts.gate.shape[1]), x.dtype)] * 2
+    y, kept = for_each_tile(tiles, heights, visit, _zeros_like((x, kept), after=x))
+    return y, (x, weights, experts, tokens, tiles, kept)
 
 
-def _for_each_tile(
-    tiles: tuple[int, ...], start: Array, end: Array, visit: Callable[[Array, int, Carry], Carry], carry: Carry
-) -> Carry:
-    for tile in tiles:
-        count = jnp.maximum(0, end - start + tiles[-1] - 1) // tile
-        carry = jax.lax.fori_loop(0, count, lambda i, c, at=start, n=tile: visit(at + i * n, n, c), carry)
-        start += count * tile
-    return carry
+def _backward(heights: range, dtype: DTypeLike, saved: PyTree[Array], dy: Float[Array, "tokens dim"]) -> PyTree[Array]:
+    x, weights, experts, tokens, tiles, kept = saved
+
+    def visit(tile: Tile, carry: PyTree[Array]) -> PyTree[Array]:
+        (dx, dweights, dexperts), (gate_and_up, down) = carry, _matrices(experts, tile)
+        x_tile, dy_tile = (_gather(array, tile.read(tokens)) for array in (x, dy))
+        weight = tile.read(weights)[:, None]
+
+        active, pull_back = jax.vjp(activate, *map(tile.read, kept))
+        dactive = contract("rd,dh->rh", dy_tile.astype(dtype), down)
+        dhidden = jnp.concatenate(pull_back(dactive * weight), axis=1).astype(dtype)
+        dexpert = Experts(
+            *jnp.split(sum_of_outer_products(dhidden, x_tile), 2),
+            sum_of_outer_products((dy_tile * weight).astype(dtype), active),
+        )
+        if tile.height == heights[-1]:  # No other tile can be its expert's second.
+            dexpert = jax.tree.map(lambda part, stack: part + tile.read_expert(stack), dexpert, dexperts)
+        return (
+            _add(dx, tile.read(tokens), contract("rh,hd->rd", dhidden, gate_and_up)),
+            tile.write(dweights, jnp.sum(active * dactive, axis=1)),
+            jax.tree.map(tile.write_expert, dexperts, dexpert),
+        )
+
+    return *for_each_tile(tiles, heights, visit, _zeros_like((x, weights, experts), after=dy)), None, None
 
 
-def _read(arrays: PyTree[Array], row: Int[Array, ""], count: int) -> PyTree[Array]:
-    return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, row, count), arrays)
-
-
-def _write(arrays: PyTree[Array], tiles: PyTree[Array], row: Int[Array, ""]) -> PyTree[Array]:
-    return jax.tree.map(lambda array, tile: jax.lax.dynamic_update_slice_in_dim(array, tile, row, 0), arrays, tiles)
-
-
-def _groups(experts: Experts, sizes: Int[Array, " experts"]) -> tuple[Experts, Array, Array]:
-    ends = jnp.cumsum(sizes)
-    return experts, ends - sizes, ends
-
-
-def _forward(x: Array, experts: Experts, sizes: Array, tiles: tuple[int, ...]) -> tuple[Array, PyTree[Array]]:
-    def run_expert(results: PyTree[Array], group: Group) -> tuple[PyTree[Array], None]:
-        weights, start, end = group
-
-        def run_tile(row: Array, count: int, results: PyTree[Array]) -> PyTree[Array]:
-            hidden = widen(_read(x, row, count), weights)
-            return _write(results, (narrow(hidden, weights), hidden), row)
-
-        return _for_each_tile(tiles, start, end, run_tile, results), None
-
-    gate, up = (jax.lax.empty((len(x), experts.gate.shape[1]), x.dtype) for _ in range(2))
-    (y, hidden), _ = jax.lax.scan(run_expert, (jax.lax.empty(x.shape, x.dtype), (gate, up)), _groups(experts, sizes))
-    return y, (x, hidden, experts, sizes)
-
-
-def _backward(tiles: tuple[int, ...], saved: PyTree[Array], dy: Array) -> tuple[Array, Experts, None]:
-    x, hidden, experts, sizes = saved
-
-    def run_expert(dx: Array, group: Group) -> tuple[Array, Experts]:
-        weights, start, end = group
-
-        def run_tile(row: Array, count: int, carry: tuple[Array, Experts]) -> tuple[Array, Experts]:
-            dx, dweights = carry
-            dy_tile = jnp.where((row + jnp.arange(count) < end)[:, None], _read(dy, row, count), 0)
-            # Only the pullbacks are used, so the compiler drops the forward matmuls.
-            dhidden, dnarrow = jax.vjp(narrow, _read(hidden, row, count), weights)[1](dy_tile)
-            dx_tile, dwiden = jax.vjp(widen, _read(x, row, count), weights)[1](dhidden)
-            return _write(dx, dx_tile, row), optax.tree.add(dweights, dwiden._replace(down=dnarrow.down))
-
-        return _for_each_tile(tiles, start, end, run_tile, (dx, optax.tree.zeros_like(weights)))
-
-    dx, dexperts = jax.lax.scan(run_expert, jax.lax.empty(x.shape, x.dtype), _groups(experts, sizes))
-    return dx, dexperts, None
-
-
-_tiled = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(3,))
+_tiled = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(5, 6))
 _tiled.defvjp(_forward, _backward)
+
+
+def _matrices(experts: Experts, tile: Tile) -> tuple[Float[Array, "both dim"], Float[Array, "dim hidden"]]:
+    """A slice of a stack is a copy anyway, so `gate` and `up` can become one matrix for free."""
+    gate, up, down = map(tile.read_expert, experts)
+    return jnp.concatenate([gate, up]), down
+
+
+def _gather(x: Float[Array, "tokens dim"], tokens: Int[Array, " rows"]) -> Float[Array, "rows dim"]:
+    return x.at[tokens].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _add(
+    x: Float[Array, "tokens dim"], tokens: Int[Array, " rows"], rows: Float[Array, "rows dim"]
+) -> Float[Array, "tokens dim"]:
+    return x.at[tokens].add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _zeros_like(arrays: PyTree, after: Array) -> PyTree[Array]:
+    """Zeros that XLA cannot tell are equal. It would make one array of them, and copy it for each loop."""
+    zeros, _ = jax.lax.optimization_barrier((jax.tree.map(lambda _: 0.0, arrays), after))
+    return jax.tree.map(jnp.full_like, arrays, zeros)

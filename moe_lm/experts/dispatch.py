@@ -1,6 +1,7 @@
-"""Dispatch on one device: sort tokens by expert, run one grouped matmul, and sum each token's results."""
+"""Dispatch on one device: sort the tokens' choices by expert, and hand the groups to a kernel."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,20 @@ from jaxtyping import Array, Float, Int
 
 from moe_lm.experts.swiglu import Experts
 
-Kernel = Callable[[Float[Array, "rows dim"], Experts, Int[Array, " experts"], int], Float[Array, "rows dim"]]
-"""The grouped matmul: `swiglu` on rows sorted by expert, given each expert's rows and their mean under even routing.
 
-Rows past the last group belong to no expert: their results and gradients may hold anything.
-"""
+class Groups(NamedTuple):
+    choices: Int[Array, " rows"]
+    """Places in the flattened `[tokens, k]` choices, sorted by expert. Those past the last group have none here."""
+    sizes: Int[Array, " experts"]
+
+
+Kernel = Callable[
+    [Float[Array, "tokens dim"], Float[Array, "tokens k"], Experts, Groups, int], Float[Array, "tokens dim"]
+]
+"""The weighted sum of each token's experts, given the groups and their size under even routing."""
+
+GroupedSwiglu = Callable[[Float[Array, "rows dim"], Experts, Int[Array, " experts"], int], Float[Array, "rows dim"]]
+"""`swiglu` on rows sorted by expert. The results and gradients of rows past the last group may hold anything."""
 
 
 def dispatch(
@@ -28,20 +38,31 @@ def dispatch(
     `all_experts` counts those on other devices too.
     """
     (tokens, k), num_experts = choices.shape, len(experts.gate)
-    is_here = ((choices >= 0) & (choices < num_experts)).ravel()
-    groups = jnp.where(is_here, choices.ravel(), num_experts)
-    sizes = jnp.sum(groups[None] == jnp.arange(num_experts)[:, None], axis=1)  # `bincount` is a slow scatter.
+    group = jnp.where((choices >= 0) & (choices < num_experts), choices, num_experts).ravel()
+    sizes = jnp.sum(group[None] == jnp.arange(num_experts)[:, None], axis=1)  # `bincount` is a slow scatter.
+    rows = tokens * min(k, num_experts)  # Room for the worst routing, so that no token is ever dropped.
+    groups = Groups(_argsort(group, below=num_experts + 1)[:rows], sizes)
+    return kernel(x, weights, experts, groups, tokens * k // (all_experts or num_experts))
 
-    # Room for the worst routing, so that no token is ever dropped.
-    rows = tokens * min(k, num_experts)
-    choice_of_row = jnp.argsort(groups)[:rows]
-    row_of_choice = jnp.zeros_like(groups).at[choice_of_row].set(jnp.arange(rows), unique_indices=True)
-    row_of_choice = jnp.where(is_here, row_of_choice, rows)
 
-    mean_load = tokens * k // (all_experts or num_experts)
-    y = kernel(_permute(jnp.repeat(x, k, axis=0), choice_of_row, row_of_choice), experts, sizes, mean_load)
-    y = _permute(y, row_of_choice, choice_of_row).reshape(tokens, k, -1)
-    return jnp.sum(y * weights[:, :, None], axis=1)
+def _argsort(keys: Int[Array, " count"], below: int) -> Int[Array, " count"]:
+    """One integer that holds both a key and its place sorts several times faster than the pair."""
+    count = len(keys)
+    return jnp.sort(keys * count + jnp.arange(count), stable=False) % count if below * count < 2**31 else keys.argsort()
+
+
+def on_sorted_rows(grouped_swiglu: GroupedSwiglu) -> Kernel:
+    """The kernel that copies each token to a row of each of its groups, and gathers the results back."""
+
+    def kernel(x: Array, weights: Array, experts: Experts, groups: Groups, mean_load: int) -> Array:
+        (tokens, k), rows = weights.shape, len(groups.choices)
+        used_rows = jnp.where(jnp.arange(rows) < groups.sizes.sum(), jnp.arange(rows), rows)
+        row_of_choice = jnp.full(tokens * k, rows).at[groups.choices].set(used_rows, unique_indices=True)
+        sorted_x = _permute(jnp.repeat(x, k, axis=0), groups.choices, row_of_choice)
+        y = _permute(grouped_swiglu(sorted_x, experts, groups.sizes, mean_load), row_of_choice, groups.choices)
+        return jnp.sum(y.reshape(tokens, k, -1) * weights[:, :, None], axis=1)
+
+    return kernel
 
 
 @jax.custom_vjp

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from moe_lm.experts.dispatch import on_sorted_rows
 from moe_lm.experts.swiglu import Experts, narrow, swiglu, widen
 
 Carry = TypeVar("Carry")
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
     """Out of range where an expert has no more, so that reads give zeros and writes are dropped."""
 
 
+@on_sorted_rows
 def grouped_swiglu(
     x: Float[Array, "rows dim"], experts: Experts, sizes: Int[Array, " experts"], mean_load: int
 ) -> Float[Array, "rows dim"]:

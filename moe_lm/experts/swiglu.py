@@ -36,5 +36,8 @@ def widen(
 def narrow(
     hidden: tuple[Float[Array, "*rows hidden"], Float[Array, "*rows hidden"]], weights: Experts, matmul: Matmul = matmul
 ) -> Float[Array, "*rows dim"]:
-    gate, up = hidden
-    return matmul(jax.nn.silu(gate) * up, weights.down)
+    return matmul(activate(*hidden), weights.down)
+
+
+def activate(gate: Float[Array, "*rows hidden"], up: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
+    return jax.nn.silu(gate) * up

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jaxtyping import Array, Float, Int
 
+from moe_lm.experts.dispatch import on_sorted_rows
 from moe_lm.experts.swiglu import Experts, narrow, widen
 
 LANES = 128
@@ -20,6 +21,7 @@ TILE_BYTES = 2048
 """The length of a tile's other sides. Two copies of each tile and a float32 sum must fit 16 MB of vector memory."""
 
 
+@on_sorted_rows
 def grouped_swiglu(
     x: Float[Array, "rows dim"], experts: Experts, sizes: Int[Array, " experts"], mean_load: int
 ) -> Float[Array, "rows dim"]:
