@@ -1,9 +1,6 @@
 """Random Mixtral checkpoints of the benchmark shapes, written once, which Octavo and its peers all load."""
 
 import dataclasses
-import multiprocessing
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +8,7 @@ import jax
 import numpy as np
 
 import octavo
+from benchmarks.harness import in_a_process
 from benchmarks.shapes import SHAPES
 from lm_core.data.tokenizer import character_tokenizer
 from lm_core.mesh import abstract_variables, inference_mesh
@@ -23,14 +21,14 @@ def checkpoint(shape: str, dtype: str) -> Path:
     """Its end token is one that cannot be drawn, so every sample runs to its full length."""
     folder = cache_folder("benchmarks") / f"{shape}-{dtype}"
     if not (folder / "config.json").exists():
-        _apart(_write_checkpoint, _config(shape, dtype), folder)
+        in_a_process(_write_checkpoint, _config(shape, dtype), folder)
     return folder
 
 
 def as_gguf(folder: Path) -> Path:
     path = folder.with_suffix(".gguf")
     if not path.exists():
-        _apart(_write_gguf, folder, path.with_suffix(".partial"))
+        in_a_process(_write_gguf, folder, path.with_suffix(".partial"))
         path.with_suffix(".partial").rename(path)
     return path
 
@@ -52,12 +50,6 @@ def active_bytes(shape: str, dtype: str, embedding: bool = True) -> int:
 
 def _config(shape: str, dtype: Any) -> Any:
     return dataclasses.replace(SHAPES[shape].model, dtype=dtype)
-
-
-def _apart(function: Callable[..., None], *arguments: Any) -> None:
-    """In a process of its own, since the contenders would inherit this one's peak memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(function, *arguments).result()
 
 
 def _write_checkpoint(config: Any, folder: Path) -> None:

@@ -1,12 +1,21 @@
 """Runs contenders in turn, each in a process of its own, and prints their medians and ratios."""
 
 import multiprocessing
+import os
 import resource
 import statistics
+import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+import time
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import octavo
+
+T = TypeVar("T")
 
 
 class Result(NamedTuple):
@@ -18,30 +27,72 @@ class Result(NamedTuple):
         return statistics.median(self.speeds)
 
 
-def race(contenders: dict[str, Callable[[], float]], rounds: int, unit: str) -> dict[str, Result]:
+def resident_peak() -> float:
+    """The most bytes that this process, or one that it started, has held."""
+    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def race(
+    contenders: Mapping[str, Callable[[], float]],
+    rounds: int,
+    unit: str,
+    peak_bytes: Callable[[], float] = resident_peak,
+    may_fail: Container[str] = (),
+) -> dict[str, Result]:
     """Each contender returns its speed. Taking turns spreads the machine's noise over all of them."""
     measured: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     for round_ in range(rounds):
-        for name, contender in contenders.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                measured[name].append(process.submit(_with_peak_memory, contender).result())
-            print(f"round {round_ + 1}: {name}: {measured[name][-1][0]:,.1f} {unit}", file=sys.stderr)
-    results = {name: Result([s for s, _ in runs], max(peak for _, peak in runs)) for name, runs in measured.items()}
+        for name in list(measured):
+            try:
+                measured[name].append(in_a_process(_measure, contenders[name], peak_bytes))
+                print(f"round {round_ + 1}: {name}: {measured[name][-1][0]:,.1f} {unit}", file=sys.stderr)
+            except Exception as error:
+                if name not in may_fail:
+                    raise
+                print(f"{name} failed, and is left out: {error!r}")
+                del measured[name]
+    results = {name: Result([s for s, _ in runs], max(p for _, p in runs) / 1e6) for name, runs in measured.items()}
     for name, result in results.items():
         spread = f"({min(result.speeds):,.1f} to {max(result.speeds):,.1f})"
-        print(f"{name:<40}{result.speed:>12,.1f} {unit} {spread:<26} peak {result.peak_megabytes:,.0f} MB")
+        print(f"{name:<52}{result.speed:>12,.1f} {unit} {spread:<26} peak {result.peak_megabytes:,.0f} MB")
     return results
 
 
 def print_ratio(results: dict[str, Result], ours: str, peer_prefix: str) -> None:
-    """Compares with the fastest contender whose name starts with `peer_prefix`."""
-    peer = max((name for name in results if name.startswith(peer_prefix)), key=lambda name: results[name].speed)
-    speed = results[ours].speed / results[peer].speed
-    memory = results[ours].peak_megabytes / results[peer].peak_megabytes
-    print(f"{ours} against {peer}: {speed:.2f}x the speed, {memory:.2f}x the memory")
+    """Compares with the fastest, and with the smallest, of the contenders whose name starts with `peer_prefix`."""
+    peers = [name for name in results if name.startswith(peer_prefix)]
+    fastest = max(peers, key=lambda name: results[name].speed)
+    speed = results[ours].speed / results[fastest].speed
+    memory = results[ours].peak_megabytes / min(results[name].peak_megabytes for name in peers)
+    print(f"{ours}: {speed:.2f}x the speed of {fastest}, {memory:.2f}x the least memory")
 
 
-def _with_peak_memory(contender: Callable[[], float]) -> tuple[float, float]:
-    speed = contender()
-    peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return speed, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+def in_a_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Neither JAX nor PyTorch gives memory back, and a process hands its peak down to those that it starts."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def run_command(*arguments: str, empty_caches: bool = False) -> float:
+    """The seconds that `octavo ARGUMENTS` takes."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "OCTAVO_CACHE": cache} if empty_caches else None
+        started = time.perf_counter()
+        command = [sys.executable, "-m", "octavo", *arguments]
+        finished = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if finished.returncode:
+            raise RuntimeError(finished.stderr)
+        return time.perf_counter() - started
+
+
+def run_training(config: octavo.Config, workdir: str, empty_caches: bool = False) -> float:
+    """The seconds that `octavo train` takes."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "shape.py")
+        file.write_text(f"import octavo\ndef get_config():\n    return octavo.Config.from_json({config.to_json()!r})\n")
+        return run_command("train", f"--config={file}", f"--workdir={workdir}", empty_caches=empty_caches)
+
+
+def _measure(contender: Callable[[], float], peak_bytes: Callable[[], float]) -> tuple[float, float]:
+    return contender(), peak_bytes()

@@ -1,28 +1,22 @@
 """The whole `makemore` command, from start-up to samples, against the same recipe as a PyTorch loop."""
 
 import functools
-import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import tyro
 
-from benchmarks.harness import print_ratio, race
+from benchmarks.harness import print_ratio, race, run_command
 
 STEPS, CONTEXT = 200_000, 5
 
 
 def time_octavo(names: Path, warm: bool) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "octavo", "train", "--config=makemore", f"--config.data.path={names}"]
-        environment = os.environ if warm else {**os.environ, "OCTAVO_CACHE": f"{folder}/cache"}
-        started = time.perf_counter()
-        subprocess.run([*command, f"--workdir={folder}/run"], check=True, capture_output=True, env=environment)
-        return STEPS / (time.perf_counter() - started)
+        flags = "--config=makemore", f"--config.data.path={names}", f"--workdir={folder}"
+        return STEPS / run_command("train", *flags, empty_caches=not warm)
 
 
 def time_pytorch(names: Path) -> float:
@@ -57,7 +51,8 @@ def main(names: Path, rounds: int = 3) -> None:
         "octavo, repeated": functools.partial(time_octavo, names, warm=True),
         "pytorch": functools.partial(time_pytorch, names),
     }
-    results = race(dict(contenders), rounds, "steps/s")
+    time_octavo(names, warm=True)  # Fills the caches.
+    results = race(contenders, rounds, "steps/s")
     print_ratio(results, "octavo, empty caches", "pytorch")
     print_ratio(results, "octavo, repeated", "pytorch")
 

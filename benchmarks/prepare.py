@@ -4,15 +4,13 @@ import functools
 import itertools
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import tyro
 
-from benchmarks.harness import print_ratio, race
+from benchmarks.harness import print_ratio, race, run_command
 from lm_core.data.builtin import python_modules
 
 DOCUMENT = 3000
@@ -33,10 +31,8 @@ def write_corpus(path: Path, text: str, megabytes: int) -> int:
 
 
 def seconds_for(folder: Path, *arguments: str) -> float:
-    environment = {**os.environ, "OCTAVO_CACHE": str(folder / "cache")}
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "octavo", *arguments], check=True, capture_output=True, env=environment)
-    return time.perf_counter() - started
+    os.environ["OCTAVO_CACHE"] = str(folder / "cache")
+    return run_command(*arguments)
 
 
 def time_prepare(path: Path, size: int, flags: tuple[str, ...]) -> float:

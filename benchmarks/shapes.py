@@ -1,6 +1,6 @@
-"""The model shapes that benchmarks use, as Octavo and as transformers build them."""
+"""The model shapes that benchmarks use."""
 
-from typing import Any
+from typing import Any, Literal
 
 from octavo import Config, DataConfig, OptimizerConfig, TransformerConfig
 
@@ -15,6 +15,7 @@ def _shape(vocab_size: int, batch_size: int, seq_len: int, **model: Any) -> Conf
     )
 
 
+Shape = Literal["S", "M", "L", "G", "fine"]
 SHAPES = {
     "S": _shape(257, 16, 128, dim=128, expert_dim=448, num_layers=4, num_heads=4, num_kv_heads=2),
     "M": _shape(4096, 8, 256, dim=256, expert_dim=896, num_layers=4, num_heads=8, num_kv_heads=2),
@@ -22,21 +23,3 @@ SHAPES = {
     "G": _shape(32000, 8, 2048, dim=1024, expert_dim=3584, num_layers=8, num_heads=16, num_kv_heads=4),
     "fine": _shape(4096, 8, 256, dim=256, expert_dim=128, num_layers=4, num_heads=8, num_experts=64, top_k=8),
 }
-
-
-def mixtral(model: Any, **settings: Any) -> Any:
-    """A fresh `MixtralForCausalLM` of the same shape as a `TransformerConfig`."""
-    import transformers
-
-    config = transformers.MixtralConfig(
-        vocab_size=model.vocab_size,
-        hidden_size=model.dim,
-        intermediate_size=model.expert_dim,
-        num_hidden_layers=model.num_layers,
-        num_attention_heads=model.num_heads,
-        num_key_value_heads=model.num_kv_heads,
-        num_local_experts=model.num_experts,
-        num_experts_per_tok=model.top_k,
-        router_aux_loss_coef=0.01 / model.top_k,
-    )
-    return transformers.AutoModelForCausalLM.from_config(config, **settings)

@@ -3,14 +3,11 @@
 import functools
 import itertools
 import os
-import subprocess
-import sys
 import tempfile
-import time
 
 import tyro
 
-from benchmarks.harness import print_ratio, race
+from benchmarks.harness import print_ratio, race, run_command
 
 GRID = {"optimizer.learning_rate": (0.003, 0.01), "model.hidden_dim": (100, 200), "seed": (0, 1, 2)}
 TRIALS = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
@@ -18,13 +15,13 @@ TRIALS = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*
 
 def time_commands(commands: list[list[str]], config: str, warm: bool) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ if warm else {**os.environ, "OCTAVO_CACHE": f"{folder}/cache"}
-        started = time.perf_counter()
-        for number, command in enumerate(commands):
-            workdir = f"--workdir={folder}/{'trials' if command[0] == 'sweep' else number}"
-            arguments = [sys.executable, "-m", "octavo", *command, f"--config={config}", workdir]
-            subprocess.run(arguments, check=True, capture_output=True, env=environment)
-        return 60 * len(TRIALS) / (time.perf_counter() - started)
+        if not warm:
+            os.environ["OCTAVO_CACHE"] = f"{folder}/cache"  # Each contender has a process of its own.
+        seconds = sum(
+            run_command(*command, f"--config={config}", f"--workdir={folder}/{number}")
+            for number, command in enumerate(commands)
+        )
+        return 60 * len(TRIALS) / seconds
 
 
 def main(config: str = "mlp", rounds: int = 3, warm: bool = False) -> None:
@@ -35,7 +32,7 @@ def main(config: str = "mlp", rounds: int = 3, warm: bool = False) -> None:
         "one sweep": functools.partial(time_commands, sweep, config, warm),
         "separate commands": functools.partial(time_commands, separate, config, warm),
     }
-    results = race(dict(contenders), rounds, "trials/minute")
+    results = race(contenders, rounds, "trials/minute")
     print_ratio(results, "one sweep", "separate")
 
 

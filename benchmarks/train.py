@@ -1,24 +1,18 @@
 """Training tokens a second: the `train` command against transformers' Mixtral, both with AdamW."""
 
-import contextlib
 import functools
-import itertools
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import tyro
 
 import octavo
-from benchmarks.harness import print_ratio, race
-from benchmarks.shapes import SHAPES, mixtral
-from lm_core.data.batches import Layout, training_windows
-from lm_core.data.prepare import open_corpus
+from benchmarks import peer
+from benchmarks.harness import Result, in_a_process, print_ratio, race, run_training
+from benchmarks.shapes import SHAPES, Shape
+from lm_core.hardware import peak_flops
 from lm_core.precision import fastest_dtype
 from lm_core.runs.folder import as_folder, read_metrics
 from octavo.config_files import override
@@ -26,53 +20,30 @@ from octavo.config_files import override
 WARMUP_STEPS = 10
 
 
-def time_octavo(config: octavo.Config) -> float:
+def time_octavo(config: octavo.Config, train: Callable[[octavo.Config, str], Any] = run_training) -> float:
     """By the clock in the run's own log: from the end of the warm-up to the last log before validation."""
     with tempfile.TemporaryDirectory() as folder:
-        stored = override(config, {"eval_tokens": 1, "sample_every": None, "log_every": WARMUP_STEPS}).to_json()
-        file = Path(folder, "shape.py")
-        file.write_text(f"import octavo\ndef get_config():\n    return octavo.Config.from_json({stored!r})\n")
-        command = [sys.executable, "-m", "octavo", "train", f"--config={file}", f"--workdir={folder}/run"]
-        finished = subprocess.run(command, capture_output=True, text=True)
-        if finished.returncode:
-            raise RuntimeError(finished.stderr)
-        first, *_, last, _ = read_metrics(as_folder(f"{folder}/run"))
+        train(override(config, {"eval_tokens": 1, "sample_every": None, "log_every": WARMUP_STEPS}), folder)
+        first, *_, last, _ = read_metrics(as_folder(folder))
     return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
 
 
-def time_transformers(
-    config: octavo.Config, experts: str, dtype: str, device: str = "cpu", compiled: bool = False
-) -> float:
-    import torch
-
-    model = mixtral(config.model, experts_implementation=experts).to(device).train()
-    if dtype == "bfloat16 weights":  # grouped_mm ignores autocast, so only this way does it run in bfloat16.
-        model.bfloat16()
-    if compiled:
-        model.compile()
-    settings = config.optimizer
-    optimizer = torch.optim.AdamW(
-        model.parameters(), settings.learning_rate, (settings.beta1, settings.beta2), weight_decay=0.1, fused=True
-    )
-    corpus, layout = open_corpus(config.data), Layout(config.data.seq_len, 0, 0, 0)
-    for step in range(config.steps):
-        if step == WARMUP_STEPS:
-            started = time.perf_counter()
-        rows = step * config.batch_size + np.arange(config.batch_size)
-        tokens = torch.tensor(training_windows(corpus, layout, config.seed, rows).tokens[:, :-1], device=device).long()
-        with torch.autocast(device, torch.bfloat16) if dtype == "bfloat16" else contextlib.nullcontext():
-            loss = model(tokens, labels=tokens, output_router_logits=True, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()
-    return (config.steps - WARMUP_STEPS) * config.tokens_per_step / (time.perf_counter() - started)
+def time_transformers(config: octavo.Config, setting: peer.Setting) -> float:
+    """Over the same steps as `time_octavo`."""
+    last = (config.steps - 1) // WARMUP_STEPS * WARMUP_STEPS
+    steps = peer.train(peer.mixtral(config, setting), config, setting, [config.optimizer.learning_rate] * last)
+    times = {step: time.perf_counter() for step in steps}
+    return (last - WARMUP_STEPS) * config.tokens_per_step / (times[last] - times[WARMUP_STEPS])
 
 
-def main(
-    shape: Literal["S", "M", "L", "G", "fine"] = "M", steps: int = 21, rounds: int = 3, sparsity: bool = False
-) -> None:
+def print_utilisation(results: dict[str, Result], config: octavo.Config, peak: float) -> None:
+    flops = config.model.flops_per_token(config.data.seq_len)
+    print(f"At the matmul peak, {peak / 1e9:,.0f} GFLOP/s, this model would make {peak / flops:,.0f} tokens/s.")
+    for name, result in results.items():
+        print(f"{name:<52}{result.speed * flops / peak:>8.1%} of that")
+
+
+def main(shape: Shape = "M", steps: int = 21, rounds: int = 3, sparsity: bool = False) -> None:
     """Times training on one shape.
 
     Args:
@@ -81,25 +52,23 @@ def main(
         rounds: Turns that each contender takes.
         sparsity: Compare with Octavo's own all-experts and dense models, in place of transformers.
     """
-    config = override(SHAPES[shape], {"steps": steps})
+    config = override(SHAPES[shape], {"steps": max(steps, 2 * WARMUP_STEPS + 1)})
     model: Any = config.model
-    contenders: dict[str, Callable[[], float]] = {"octavo": functools.partial(time_octavo, config)}
+    contenders = {"octavo": functools.partial(time_octavo, config)}
     if sparsity:
         others = {
             "every expert": {"model.top_k": model.num_experts},
             "dense, equal active FLOPs": {"model.num_experts": 1, "model.expert_dim": model.top_k * model.expert_dim},
         }
         contenders |= {name: functools.partial(time_octavo, override(config, c)) for name, c in others.items()}
-        peers = list(others)
+        results = race(contenders, rounds, "tokens/s")
+        for name in others:
+            print_ratio(results, "octavo", name)
     else:
-        # Without hardware for it, PyTorch's bfloat16 is about a hundred times slower.
-        dtypes = ["float32", "bfloat16", "bfloat16 weights"] if fastest_dtype() == "bfloat16" else ["float32"]
-        for experts, dtype in itertools.product(("eager", "grouped_mm"), dtypes):
-            contenders[f"transformers {experts} {dtype}"] = functools.partial(time_transformers, config, experts, dtype)
-        peers = ["transformers"]
-    results = race(contenders, rounds, "tokens/s")
-    for peer in peers:
-        print_ratio(results, "octavo", peer)
+        contenders |= {str(s): functools.partial(time_transformers, config, s) for s in peer.cpu_settings()}
+        results = race(contenders, rounds, "tokens/s")
+        print_ratio(results, "octavo", "transformers")
+        print_utilisation(results, config, in_a_process(peak_flops, fastest_dtype()))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """XLA options that make CPU programs faster. XLA does not promise to keep them, and results never depend on them."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
-Options = dict[str, str | bool]
+Options = dict[str, Any]
 
 
-def training_options() -> Options:
+def batch_options() -> Options:
     """A step is faster, and a third smaller, scheduled for memory than for running operations side by side.
 
     Left alone, jax 0.10 also drops optimization barriers before they can keep operations from being fused.
@@ -25,10 +27,17 @@ def decoding_options() -> Options:
     )
 
 
+def batch_jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """`jax.jit` with `batch_options`, which are looked up at the first call, since that starts the back end."""
+    jitted = functools.cache(lambda: jax.jit(function, compiler_options=batch_options(), **settings))
+    return lambda *arguments: jitted()(*arguments)
+
+
 @functools.cache
-def _on_cpu(**options: str | bool) -> Options:
+def _on_cpu(**options: Any) -> Options:
     if jax.default_backend() != "cpu":
         return {}
+    options["xla_backend_optimization_level"] = 2  # Level 3 is no faster, and compiles random numbers 3 times as long.
     try:
         with jax.set_mesh(None):
             jax.jit(lambda: 0).lower().compile(options)

@@ -13,12 +13,13 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
+from lm_core.compiler import batch_jit
 from lm_core.data.batches import PADDING, Batch
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.loss import token_losses
 from lm_core.mesh import ROWS, fetch, load_rows, on_each_device
 from lm_core.model import NO_DOMAIN, Head, Inputs, ModelConfig, Variables
-from lm_core.scoring import rows_per_batch
+from lm_core.scoring import map_batches, rows_per_batch
 from lm_core.trained import Trained
 
 MIN_WIDTH = 64
@@ -69,11 +70,15 @@ def likelihoods(
     pieces.sort(key=lambda piece: -len(piece.inputs))
     nats, misses = np.zeros((2, len(requests)))
     done, total = 0, sum(len(piece.targets) for piece in pieces)
-    for batch, owners in _batches(model, pieces, batch_size):
-        with jax.set_mesh(model.mesh):
-            placed = load_rows(functools.partial(_take_rows, batch), len(owners), model.mesh)
-            vocab_size = model.tokenizer.vocab_size if check_greedy else None
-            losses, choices = fetch(_score(model.config, vocab_size, model.variables, placed))
+    vocab_size = model.tokenizer.vocab_size if check_greedy else None
+
+    def score(packed: tuple[Batch, np.ndarray]) -> tuple[Batch, np.ndarray, np.ndarray, np.ndarray]:
+        batch, owners = packed
+        placed = load_rows(functools.partial(_take_rows, batch), len(owners), model.mesh)
+        losses, choices = fetch(_score(model.config, vocab_size, model.variables, placed))
+        return batch, owners, losses, choices
+
+    for batch, owners, losses, choices in map_batches(score, _batches(model, pieces, batch_size), model.mesh):
         is_target = batch.targets >= 0
         np.add.at(nats, owners[is_target], losses[is_target])
         np.add.at(misses, owners[is_target], (choices != batch.targets)[is_target])
@@ -144,7 +149,7 @@ def _take_rows(batch: Batch, rows: Int[np.ndarray, " rows"]) -> Batch:
     return jax.tree.map(lambda array: array[rows], batch)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(batch_jit, static_argnums=(0, 1))
 def _score(
     config: ModelConfig, vocab_size: int | None, variables: Variables, batch: Batch
 ) -> tuple[Float[Array, "batch predictions"], Int[Array, "batch predictions"]]:

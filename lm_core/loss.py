@@ -84,7 +84,7 @@ def _sum_and_gradients(
 ) -> tuple[Float[Array, ""], PyTree[Array]]:
     """The gradient of a sum is known up to a factor, so each chunk's is taken while its logits are at hand."""
 
-    def add(dhead: Head, chunk: tuple[Array, Array]) -> tuple[Head, tuple[Array, Array]]:
+    def add(dhead: Head, chunk: tuple[Array, Array]) -> PyTree[Array]:
         loss, (part, dfeatures) = jax.value_and_grad(lambda *all_: _cross_entropy(*all_).sum(), (0, 1))(head, *chunk)
         return optax.tree.add(dhead, part), (loss, dfeatures)
 

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from lm_core import hardware
-from lm_core.compiler import training_options
+from lm_core.compiler import batch_options
 from lm_core.data.tokenizer import character_tokenizer
 from lm_core.training.step import abstract_state, train_step
 from octavo import UserError, load_config
@@ -34,7 +34,7 @@ def test_memory_is_what_the_compiler_plans():
     config = load_config("moe", {"model.vocab_size": 1024, "optimizer.name": "adamw", "model.num_layers": 2})
     state = abstract_state(config, config.mesh.build(config.model))
     step = jax.jit(functools.partial(train_step, config), donate_argnums=0)
-    planned = step.lower(state, random_batch(16, 128)).compile(training_options()).memory_analysis()
+    planned = step.lower(state, random_batch(16, 128)).compile(batch_options()).memory_analysis()
     memory = dry_run(config).memory
     assert memory["weights"] + memory["optimizer"] == pytest.approx(planned.alias_size_in_bytes, abs=16)
     assert 0.5 < (memory["gradients"] + memory["activations"]) / planned.temp_size_in_bytes < 2

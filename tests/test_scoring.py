@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import time
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import pytest
 
 import octavo
 from lm_core.model import Inputs
+from lm_core.scoring import map_batches
 from tests.helpers import logits, made_up_words, moe_config, snapshot
 
 
@@ -48,3 +50,16 @@ def test_opening_scoring_and_sampling_change_nothing(mlp_run):
     assert octavo.evaluate(model, "test") == octavo.evaluate(mlp_run, "test")
     assert model.sample(max_tokens=5).samples == mlp_run.sample(max_tokens=5).samples
     assert snapshot(mlp_run.run.folder) == before
+
+
+def test_batches_come_back_in_order_and_few_are_read_ahead(moe_run):
+    read = []
+
+    def compute(number):
+        time.sleep(0.02 * (number % 2))
+        return number, jax.sharding.get_abstract_mesh().shape
+
+    for number, result in enumerate(map_batches(compute, (read.append(n) or n for n in range(9)), moe_run.mesh)):
+        assert result == (number, moe_run.mesh.shape)
+        assert len(read) <= number + 3
+    assert number == 8

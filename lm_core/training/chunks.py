@@ -1,52 +1,34 @@
 """Many steps a dispatch, so that Python never keeps a small model waiting."""
 
-import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, Bool, Int
 
-from lm_core.compiler import training_options
+from lm_core.compiler import batch_options
 from lm_core.config import Config
-from lm_core.data.batches import Layout, Windows, training_windows
+from lm_core.data.batches import Batch, Layout, Windows, training_windows
 from lm_core.data.store import Corpus
-from lm_core.mesh import load_rows, shardings
+from lm_core.mesh import ROWS, load_rows, placed, shardings
 from lm_core.model import Statistics
-from lm_core.training.step import TrainState, abstract_state, train_step
+from lm_core.training.step import Dials, TrainState, abstract_state, train_step
 
 BLOCK_TOKENS = 2**17
 """About how many tokens of each device are read ahead at once."""
 
-
-class Dials(NamedTuple):
-    """Settings that reach the compiled program as data, so that runs which differ only in them share it."""
-
-    seed: ArrayLike
-    learning_rate: ArrayLike
-    weight_decay: ArrayLike
-
-    @classmethod
-    def of(cls, config: Config) -> "Dials":
-        optimizer = config.optimizer
-        return cls(np.uint32(config.seed), np.float32(optimizer.learning_rate), np.float32(optimizer.weight_decay))
-
-    def set_in(self, config: Config) -> Config:
-        """A copy of `config` with these values. It skips the config's checks, which traced values cannot pass."""
-        config, optimizer = copy.copy(config), copy.copy(config.optimizer)
-        vars(optimizer).update(learning_rate=self.learning_rate, weight_decay=self.weight_decay)
-        vars(config).update(seed=self.seed, optimizer=optimizer)
-        return config
+Step = Callable[[TrainState, Batch], tuple[TrainState, Statistics]]
 
 
 def train_chunk(
-    config: Config, layout: Layout, state: TrainState, sums: Statistics, block: Windows, last_step: Int[Array, ""]
+    step: Step, layout: Layout, state: TrainState, sums: Statistics, block: Windows, last_step: Int[Array, ""]
 ) -> tuple[TrainState, Statistics]:
     """Trains up to `last_step`, or to a step that is not finite, adding each step's metrics to `sums`.
 
@@ -55,16 +37,16 @@ def train_chunk(
     steps = len(block.domains)
     batches = jax.vmap(layout.batch)(block)
 
-    def step(carry: tuple[TrainState, Statistics]) -> tuple[TrainState, Statistics]:
+    def advance(carry: tuple[TrainState, Statistics]) -> tuple[TrainState, Statistics]:
         state, sums = carry
-        state, metrics = train_step(config, state, jax.tree.map(lambda x: x[state.step % steps], batches))
+        state, metrics = step(state, jax.tree.map(lambda x: x[state.step % steps], batches))
         return state, {name: sums[name] + value for name, value in metrics.items()}
 
     def goes_on(carry: tuple[TrainState, Statistics]) -> Bool[Array, ""]:
         state, sums = carry
         return (state.step < last_step) & jnp.isfinite(sums["train/loss"] + sums["train/gradient_norm"])
 
-    return jax.lax.while_loop(goes_on, step, (state, sums))
+    return jax.lax.while_loop(goes_on, advance, (state, sums))
 
 
 @functools.lru_cache(maxsize=8)
@@ -74,14 +56,16 @@ def _compile(
     """`train_chunk` for blocks of this shape, and a zero for each of its metrics."""
     state = abstract_state(config, mesh)
     batch = jax.eval_shape(lambda block: layout.batch(jax.tree.map(lambda x: x[0], block)), block)
-    metrics = jax.eval_shape(functools.partial(train_step, config), state, batch)[1]
+    batch = jax.tree.map(lambda array: placed(array, mesh, ROWS), batch)
+    step = jax.jit(functools.partial(train_step, config))  # So that the two uses below share one trace.
+    metrics = jax.eval_shape(step, state, batch, dials=Dials.of(config))[1]
     zero_sums = {name: np.zeros(value.shape, np.float32) for name, value in metrics.items()}
 
     def chunk(dials: Dials, *arguments: Any) -> tuple[TrainState, Statistics]:
-        return train_chunk(dials.set_in(config), layout, *arguments)
+        return train_chunk(functools.partial(step, dials=dials), layout, *arguments)
 
     jitted = jax.jit(chunk, out_shardings=(shardings(state), NamedSharding(mesh, P())), donate_argnums=1)
-    return jitted.lower(Dials.of(config), state, zero_sums, block, np.int32(0)).compile(training_options()), zero_sums
+    return jitted.lower(Dials.of(config), state, zero_sums, block, np.int32(0)).compile(batch_options()), zero_sums
 
 
 class Chunks:
@@ -94,7 +78,8 @@ class Chunks:
         self._blocks: dict[int, Future[Windows]] = {}
         self._dials = Dials.of(config)
         block = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self._read(0))
-        self._compiled, self.zero_sums = _compile(Dials(0, 0.0, 0.0).set_in(config), layout, mesh, block)
+        undialled = replace(config, seed=0, optimizer=replace(config.optimizer, learning_rate=0.0, weight_decay=0.0))
+        self._compiled, self.zero_sums = _compile(undialled, layout, mesh, block)
 
     def run(
         self, state: TrainState, sums: Mapping[str, Any], step: int, last_step: int

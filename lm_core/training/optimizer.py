@@ -1,7 +1,7 @@
 """Optimizers and learning-rate schedules."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,9 +61,16 @@ class OptimizerConfig(Settings):
         )
 
 
-def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+class Rates(NamedTuple):
+    """Stand-ins for the settings of these names. They may be traced, which a config's values cannot be."""
+
+    learning_rate: Any
+    weight_decay: Any
+
+
+def make_schedule(config: OptimizerConfig, steps: int, rates: Rates | None = None) -> optax.Schedule:
     """The learning rate, given how many steps are done."""
-    peak, warmup = config.learning_rate, round(config.warmup * steps)
+    peak, warmup = (rates or config).learning_rate, round(config.warmup * steps)
     if config.schedule == "step":
         drops = [round(boundary * steps) for boundary in config.boundaries]
         after_warmup = optax.piecewise_constant_schedule(peak, {at: config.decay ** drops.count(at) for at in drops})
@@ -81,7 +88,7 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return schedule
 
 
-def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+def make_optimizer(config: OptimizerConfig, steps: int, rates: Rates | None = None) -> optax.GradientTransformation:
     if config.name == "sgd":
         direction = optax.identity()
     elif config.name == "adamw":
@@ -100,8 +107,10 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
     return optax.chain(
         _clip(config.clip_norm) if config.clip_norm else optax.identity(),
         direction,
-        optax.add_decayed_weights(config.weight_decay, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),
-        optax.scale_by_learning_rate(make_schedule(config, steps)),
+        optax.add_decayed_weights(
+            (rates or config).weight_decay, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
+        ),
+        optax.scale_by_learning_rate(make_schedule(config, steps, rates)),
     )
 
 

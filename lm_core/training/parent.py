@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
+from lm_core.compiler import batch_jit
 from lm_core.config import Config
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
@@ -50,7 +51,7 @@ class Weights:
         weights, self.variables = self.variables, {}
         weights = jax.device_put(weights, shardings(abstract_variables(self.model, mesh)))
         key = jax.random.fold_in(jax.random.key(config.seed), 0)
-        return jax.jit(inherit, out_shardings=shardings(abstract_state(config, mesh)))(weights, key)
+        return batch_jit(inherit, out_shardings=shardings(abstract_state(config, mesh)))(weights, key)
 
 
 class Branch:

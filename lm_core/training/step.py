@@ -5,17 +5,19 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from lm_core.compiler import batch_jit
 from lm_core.config import Config
 from lm_core.data.batches import Batch
 from lm_core.loss import total_loss
 from lm_core.mesh import abstract_variables, placed, shardings, split_rows
 from lm_core.model import Mode, Statistics, Variables
-from lm_core.training.optimizer import make_optimizer
+from lm_core.training.optimizer import Rates, make_optimizer
 
 
 class TrainState(NamedTuple):
@@ -24,14 +26,30 @@ class TrainState(NamedTuple):
     optimizer: optax.OptState
 
 
-def train_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainState, Statistics]:
-    key = jax.random.fold_in(jax.random.key(config.seed), state.step + 1)
+class Dials(NamedTuple):
+    """Settings that can reach a compiled step as data, so that runs which differ only in them share it."""
+
+    seed: Int[ArrayLike, ""]
+    rates: Rates
+
+    @classmethod
+    def of(cls, config: Config) -> "Dials":
+        rates = Rates(np.float32(config.optimizer.learning_rate), np.float32(config.optimizer.weight_decay))
+        return cls(np.uint32(config.seed), rates)
+
+
+def train_step(
+    config: Config, state: TrainState, batch: Batch, dials: Dials | None = None
+) -> tuple[TrainState, Statistics]:
+    seed, rates = dials or Dials.of(config)
+    key = jax.random.fold_in(jax.random.key(seed), state.step + 1)
     gradients, variables, metrics = compute_gradients(config, state.variables, batch, key)
     params = variables["params"]
-    updates, optimizer = make_optimizer(config.optimizer, config.steps).update(gradients, state.optimizer, params)
+    optimizer = make_optimizer(config.optimizer, config.steps, rates)
+    updates, optimizer_state = optimizer.update(gradients, state.optimizer, params)
     variables = {**variables, "params": optax.apply_updates(params, updates)}
     metrics["train/gradient_norm"] = optax.tree.norm(gradients)
-    return TrainState(state.step + 1, variables, optimizer), metrics
+    return TrainState(state.step + 1, variables, optimizer_state), metrics
 
 
 def compute_gradients(
@@ -91,8 +109,7 @@ def abstract_state(config: Config, mesh: Mesh | AbstractMesh) -> TrainState:
 def initial_state(config: Config, mesh: Mesh) -> TrainState:
     """A fresh state, of which each device makes only its own part."""
 
-    def make(key: PRNGKeyArray) -> TrainState:
-        return new_state(config, nn.unbox(config.model.init(key)))
+    def make(seed: Int[Array, ""]) -> TrainState:
+        return new_state(config, nn.unbox(config.model.init(jax.random.fold_in(jax.random.key(seed), 0))))
 
-    key = jax.random.fold_in(jax.random.key(config.seed), 0)
-    return jax.jit(make, out_shardings=shardings(abstract_state(config, mesh)))(key)
+    return batch_jit(make, out_shardings=shardings(abstract_state(config, mesh)))(np.uint32(config.seed))

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from lm_core.compiler import batch_jit
 from lm_core.data.batches import PADDING, Layout, Windows, scoring_windows
 from lm_core.data.store import Split
 from lm_core.mesh import fetch, load_rows
 from lm_core.model import NO_DOMAIN, Mode, Variables
-from lm_core.scoring import rows_per_batch
+from lm_core.scoring import map_batches, rows_per_batch
 from lm_core.trained import Trained
 from moe_lm.config import TransformerConfig
 
@@ -71,18 +72,20 @@ def collect_routes(
     # Whatever the number of windows, a batch has one shape, so that all domains share one compilation.
     rows = rows_per_batch(model, model.seq_len, sys.maxsize, batch_size)
 
-    def route(batch: Int[np.ndarray, " batch"]) -> Routes:
+    def route(batch: Int[np.ndarray, " batch"]) -> tuple[Routes, int]:
         padded = np.pad(batch, (0, rows - len(batch)), constant_values=split.tokens)
-        with jax.set_mesh(model.mesh):
-            windows = load_rows(lambda mine: scoring_windows(split, layout, padded[mine], domain.id), rows, model.mesh)
-            routes, is_real = fetch(_route(model.config, layout, model.variables, windows))
-        on_windows(len(batch))
-        return routes.select(is_real)
+        windows = load_rows(lambda mine: scoring_windows(split, layout, padded[mine], domain.id), rows, model.mesh)
+        routes, is_real = fetch(_route(model.config, layout, model.variables, windows))
+        return routes.select(is_real), len(batch)
 
-    return Routes.join(route(starts[first : first + rows]) for first in range(0, len(starts), rows))
+    parts = []
+    for routes, count in map_batches(route, np.split(starts, range(rows, len(starts), rows)), model.mesh):
+        parts.append(routes)
+        on_windows(count)
+    return Routes.join(parts)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(batch_jit, static_argnums=(0, 1))
 def _route(
     config: TransformerConfig, layout: Layout, variables: Variables, windows: Windows
 ) -> tuple[Routes, jax.Array]:

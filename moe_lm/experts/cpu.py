@@ -56,10 +56,8 @@ def _backward(heights: range, dtype: DTypeLike, saved: PyTree[Array], dy: Float[
         active, pull_back = jax.vjp(activate, *map(tile.read, kept))
         dactive = contract("rd,dh->rh", dy_tile.astype(dtype), down)
         dhidden = jnp.concatenate(pull_back(dactive * weight), axis=1).astype(dtype)
-        dexpert = Experts(
-            *jnp.split(sum_of_outer_products(dhidden, x_tile), 2),
-            sum_of_outer_products((dy_tile * weight).astype(dtype), active),
-        )
+        dgate, dup = jnp.split(sum_of_outer_products(dhidden, x_tile), 2)
+        dexpert = Experts(dgate, dup, sum_of_outer_products((dy_tile * weight).astype(dtype), active))
         if tile.height == heights[-1]:  # No other tile can be its expert's second.
             dexpert = jax.tree.map(lambda part, stack: part + tile.read_expert(stack), dexpert, dexperts)
         return (

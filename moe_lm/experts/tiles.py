@@ -81,7 +81,8 @@ def for_each_tile(tiles: Tiles, heights: range, visit: Callable[[Tile, Carry], C
 
     def step(height: int, index: Int[Array, ""], carry: Carry) -> Carry:
         # The barrier keeps these lookups out of the loops over elements, which they would stop from vectorising.
-        return visit(Tile(*jax.lax.optimization_barrier((tiles.experts[index], tiles.starts[index])), height), carry)
+        expert, start = jax.lax.optimization_barrier((tiles.experts[index], tiles.starts[index]))
+        return visit(Tile(expert, start, height), carry)
 
     for height, first, end in zip(heights, tiles.bounds[:-1], tiles.bounds[1:], strict=True):
         carry = jax.lax.fori_loop(first, end, functools.partial(step, height), carry)

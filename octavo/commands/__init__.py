@@ -1,5 +1,6 @@
 """The command line, a module a command. Only this package reads argv, prints, exits or handles signals."""
 
+import gc
 import importlib
 import os
 import sys
@@ -36,7 +37,11 @@ def launch(command: str | None = None) -> None:
     if is_heavy and is_our_command_line and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
         environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-    main(command)
+    gc.set_threshold(100_000)  # Importing and tracing make millions of objects, and almost no garbage.
+    try:
+        main(command)
+    finally:
+        gc.freeze()  # The interpreter would search them all once more as it exits.
 
 
 def main(command: str | None = None) -> None:

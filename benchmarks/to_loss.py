@@ -1,0 +1,96 @@
+"""Time to a fixed validation loss: a config as it stands, against the same Mixtral in transformers with AdamW.
+
+The loss to reach is transformers' after the config's steps, at the best of several learning rates. Both sides follow
+the config's schedule to its end, so Octavo gets the shortest run that reaches it. Times are of whole processes.
+"""
+
+import functools
+import sys
+import tempfile
+import time
+
+import jax
+import numpy as np
+import tyro
+
+import octavo
+from benchmarks import peer
+from benchmarks.harness import in_a_process, print_ratio, race, run_training
+from benchmarks.train import time_transformers
+from lm_core.data.prepare import open_corpus
+from lm_core.training.optimizer import make_schedule
+from octavo.config_files import override
+
+LENGTHS = 24
+"""Octavo's runs are multiples of this share of the config's steps."""
+
+
+def train_octavo(config: octavo.Config, empty_caches: bool = False) -> tuple[float, float]:
+    """Seconds, and the loss on the whole validation split."""
+    with tempfile.TemporaryDirectory() as folder:
+        return run_training(config, folder, empty_caches), octavo.evaluate(folder, "validation")["validation"].loss
+
+
+def train_transformers(config: octavo.Config, setting: peer.Setting, rates: list[float]) -> tuple[float, float]:
+    """As `train_octavo`, but with no validation, sample or checkpoint on the clock."""
+    started = time.perf_counter()
+    model = peer.mixtral(config, setting)
+    list(peer.train(model, config, setting, rates))
+    seconds = time.perf_counter() - started
+    (source,) = open_corpus(config.data).sources.values()
+    return seconds, peer.score(model, setting, source.splits["validation"], config.data.seq_len, config.batch_size)
+
+
+def runs_an_hour(train: functools.partial[tuple[float, float]]) -> float:
+    seconds, loss = train()
+    print(f"loss {loss:.4f} in {seconds:.1f} s", file=sys.stderr)
+    return 3600 / seconds
+
+
+def main(
+    config: str = "moe", learning_rates: tuple[float, ...] = (2e-3, 4e-3, 8e-3), shortest: int = 8, rounds: int = 3
+) -> None:
+    """Times both to the same loss.
+
+    Args:
+        config: A file or a bundled name, with a plain Mixtral and one source of text.
+        learning_rates: Those that transformers tries.
+        shortest: The first run that Octavo tries, in 24ths of the config's steps.
+        rounds: Turns that each contender takes.
+    """
+    ours = octavo.load_config(config)
+    brief = override(ours, {"steps": 31})
+    setting = max(peer.cpu_settings(), key=lambda setting: in_a_process(time_transformers, brief, setting))
+    peers, losses = {}, {}
+    for rate in learning_rates:
+        schedule = make_schedule(override(ours, {"optimizer.learning_rate": rate}).optimizer, ours.steps)
+        peers[rate] = functools.partial(
+            train_transformers, ours, setting, jax.vmap(schedule)(np.arange(ours.steps)).tolist()
+        )
+        seconds, losses[rate] = in_a_process(peers[rate])
+        print(f"{setting} at {rate}: {losses[rate]:.4f} after {ours.steps} steps, {seconds:.1f} s", flush=True)
+    best = min(losses, key=losses.__getitem__)
+
+    for share in range(shortest, LENGTHS + 1):
+        shorter = override(ours, {"steps": ours.steps * share // LENGTHS})
+        _, loss = in_a_process(train_octavo, shorter)
+        print(f"octavo: {loss:.4f} after {shorter.steps} steps", flush=True)
+        if loss <= losses[best]:
+            break
+    else:
+        sys.exit("Octavo does not reach that loss.")
+
+    trainers = {
+        "octavo, empty caches": functools.partial(train_octavo, shorter, empty_caches=True),
+        "octavo, repeated": functools.partial(train_octavo, shorter),
+        f"{setting} at {best}": peers[best],
+    }
+    results = race(
+        {name: functools.partial(runs_an_hour, train) for name, train in trainers.items()}, rounds, "runs/hour"
+    )
+    print_ratio(results, "octavo, empty caches", "transformers")
+    print_ratio(results, "octavo, repeated", "transformers")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
