@@ -11,7 +11,7 @@ import tyro
 
 import octavo
 from benchmarks import peer
-from benchmarks.harness import in_a_process, print_ratio, race, resident_peak
+from benchmarks.harness import in_a_process, print_ratio, race
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.train import WARMUP_STEPS, print_utilisation, time_octavo, time_transformers
 from lm_core.hardware import peak_flops
@@ -63,7 +63,7 @@ def main(shape: Shape = "G", steps: int = 61, rounds: int = 3, cpu: bool = False
     peer_settings = itertools.starmap(peer.Setting, choices) if on_gpu else [peer.Setting("eager")]
     peers = {str(setting): functools.partial(time_transformers, config, setting) for setting in peer_settings}
     contenders = {"octavo": functools.partial(time_octavo, config, octavo.train), **peers}
-    results = race(contenders, rounds, "tokens/s", device_peak if on_gpu else resident_peak, may_fail=peers)
+    results = race(contenders, rounds, "tokens/s", device_peak if on_gpu else None, may_fail=peers)
     print_utilisation(results, config, peak)
     if len(results) == 1:
         sys.exit("No setting of transformers ran, so there is nothing to compare with.")

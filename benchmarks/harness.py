@@ -37,7 +37,7 @@ def race(
     contenders: Mapping[str, Callable[[], float]],
     rounds: int,
     unit: str,
-    peak_bytes: Callable[[], float] = resident_peak,
+    device_peak: Callable[[], float] | None = None,
     may_fail: Container[str] = (),
 ) -> dict[str, Result]:
     """Each contender returns its speed. Taking turns spreads the machine's noise over all of them."""
@@ -45,7 +45,7 @@ def race(
     for round_ in range(rounds):
         for name in list(measured):
             try:
-                measured[name].append(in_a_process(_measure, contenders[name], peak_bytes))
+                measured[name].append(in_a_process(_measure, contenders[name], device_peak))
                 print(f"round {round_ + 1}: {name}: {measured[name][-1][0]:,.1f} {unit}", file=sys.stderr)
             except Exception as error:
                 if name not in may_fail:
@@ -94,5 +94,7 @@ def run_training(config: octavo.Config, workdir: str, empty_caches: bool = False
         return run_command("train", f"--config={file}", f"--workdir={workdir}", empty_caches=empty_caches)
 
 
-def _measure(contender: Callable[[], float], peak_bytes: Callable[[], float]) -> tuple[float, float]:
-    return contender(), peak_bytes()
+def _measure(contender: Callable[[], float], device_peak: Callable[[], float] | None) -> tuple[float, float]:
+    """A peer is not charged for JAX and Octavo, which this process has imported before it starts."""
+    before, speed = resident_peak(), contender()
+    return speed, device_peak() if device_peak else resident_peak() - before * ("torch" in sys.modules)

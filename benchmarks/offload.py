@@ -23,7 +23,7 @@ def time_octavo(folder: Path, tokens: int, size: int | None, cold: bool = False,
     if cap:
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     model: Any = octavo.load(folder, expert_cache=size)
-    if cold:
+    if cold and size:
         forget_released_experts(model.offloaded.experts.store)
     else:
         fill_page_cache(folder)

@@ -1,6 +1,7 @@
 """transformers' Mixtral, trained and scored on the windows that Octavo reads."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from lm_core.data.batches import Layout, scoring_windows, training_windows
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Split
 from lm_core.precision import fastest_dtype
+from moe_lm.huggingface.settings import write_settings
 
 
 class Setting(NamedTuple):
@@ -50,18 +52,11 @@ def mixtral(config: octavo.Config, setting: Setting) -> Any:
     import torch
     import transformers
 
-    model: Any = config.model
-    shape = transformers.MixtralConfig(
-        vocab_size=model.vocab_size or config.data.vocab_size,
-        hidden_size=model.dim,
-        intermediate_size=model.expert_dim,
-        num_hidden_layers=model.num_layers,
-        num_attention_heads=model.num_heads,
-        num_key_value_heads=model.num_kv_heads,
-        num_local_experts=model.num_experts,
-        num_experts_per_tok=model.top_k,
-        router_aux_loss_coef=0.01 / model.top_k,
-    )
+    model: Any = config.model.resolve(open_corpus(config.data).tokenizer.vocab_size, config.data.seq_len)
+    # The window is the whole row, and would only cost transformers its fastest attention.
+    changes = {"sliding_window": None, "router_aux_loss_coef": 0.01 / model.top_k}
+    stored = write_settings(dataclasses.replace(model, dtype="float32"), config.data.seq_len)
+    shape = transformers.MixtralConfig.from_dict(stored | changes)
     torch.manual_seed(config.seed)
     return setting.prepare(transformers.AutoModelForCausalLM.from_config(shape))
 
@@ -85,7 +80,8 @@ def train(model: Any, config: octavo.Config, setting: Setting, rates: list[float
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()
+        if (step + 1) % config.log_every == 0:
+            loss.item()  # Waits for the device, as a log does.
         yield step + 1
 
 

@@ -27,7 +27,9 @@ def time_octavo(run: str, tokens: int) -> float:
 def time_transformers(config: octavo.Config, folder: str, setting: peer.Setting, batch_size: int) -> float:
     import transformers
 
-    model = setting.prepare(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32"))
+    # The window is the whole row, and would only cost transformers its fastest attention.
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", sliding_window=None)
+    model = setting.prepare(loaded)
     test, warm_up = _split(config, "test"), _split(config, "validation")
     peer.score(model, setting, dataclasses.replace(warm_up, tokens=8192), config.data.seq_len, batch_size)
     started = time.perf_counter()
@@ -42,7 +44,7 @@ def _split(config: octavo.Config, name: str) -> Split:
     return source.splits[name]
 
 
-def main(shape: Shape = "M", batch_sizes: tuple[int, ...] = (4, 8), rounds: int = 3) -> None:
+def main(shape: Shape = "M", batch_sizes: tuple[int, ...] = (8, 16), rounds: int = 3) -> None:
     """Times scoring on one shape, after 10 steps of training.
 
     Args:

@@ -1,4 +1,4 @@
-"""XLA options that make CPU programs faster. XLA does not promise to keep them, and results never depend on them."""
+"""XLA options that make CPU programs faster. XLA does not promise to keep them, and only rounding depends on them."""
 
 import functools
 from collections.abc import Callable

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from lm_core.drawing import Rule, draw
-from lm_core.mesh import abstract_variables, fetch, split_rows
+from lm_core.mesh import fetch, split_rows
 from lm_core.model import Inputs, Mode, ModelConfig, Variables
+from lm_core.placement import abstract_variables
 from lm_core.programs import run
 from lm_core.trained import Trained
 

@@ -5,21 +5,23 @@ Texts of any length are packed into rows as separate documents, so one compiled 
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
+from lm_core.batching import Batching
 from lm_core.compiler import batch_jit
 from lm_core.data.batches import PADDING, Batch
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.loss import token_losses
+from lm_core.decoding import bucket
+from lm_core.loss import chunk_tokens, token_losses
 from lm_core.mesh import ROWS, fetch, load_rows, on_each_device
 from lm_core.model import NO_DOMAIN, Head, Inputs, ModelConfig, Variables
-from lm_core.scoring import map_batches, rows_per_batch
 from lm_core.trained import Trained
 
 MIN_WIDTH = 64
@@ -71,14 +73,7 @@ def likelihoods(
     nats, misses = np.zeros((2, len(requests)))
     done, total = 0, sum(len(piece.targets) for piece in pieces)
     vocab_size = model.tokenizer.vocab_size if check_greedy else None
-
-    def score(packed: tuple[Batch, np.ndarray]) -> tuple[Batch, np.ndarray, np.ndarray, np.ndarray]:
-        batch, owners = packed
-        placed = load_rows(functools.partial(_take_rows, batch), len(owners), model.mesh)
-        losses, choices = fetch(_score(model.config, vocab_size, model.variables, placed))
-        return batch, owners, losses, choices
-
-    for batch, owners, losses, choices in map_batches(score, _batches(model, pieces, batch_size), model.mesh):
+    for batch, owners, (losses, choices) in _scored_batches(model, pieces, vocab_size, batch_size):
         is_target = batch.targets >= 0
         np.add.at(nats, owners[is_target], losses[is_target])
         np.add.at(misses, owners[is_target], (choices != batch.targets)[is_target])
@@ -99,17 +94,23 @@ def _cut(model: Trained, index: int, request: Request) -> Iterator[_Piece]:
         yield _Piece(index, tokens[max(0, start) : end - 1], tokens[first:end])
 
 
-def _batches(
-    model: Trained, pieces: list[_Piece], batch_size: int | None
-) -> Iterator[tuple[Batch, Int[np.ndarray, "batch predictions"]]]:
-    """Batches of pieces, which come longest first, and the request that each target belongs to."""
+def _scored_batches(
+    model: Trained, pieces: list[_Piece], vocab_size: int | None, batch_size: int | None
+) -> Iterator[tuple[Batch, Int[np.ndarray, "batch predictions"], tuple[np.ndarray, np.ndarray]]]:
+    """Batches of pieces, which come longest first, with the request that each target belongs to and their `_score`."""
+
+    def score(height: int, width: int, rows: list[list[_Piece]]) -> tuple[Batch, np.ndarray, Any]:
+        batch, owners = _fill(rows, height, width, model.config.lookback)
+        placed = load_rows(functools.partial(_take_rows, batch), height, model.mesh)
+        return batch, owners, fetch(_score(model.config, vocab_size, model.variables, placed))
+
     for _, similar in itertools.groupby(pieces, lambda piece: len(piece.inputs) > LONG):
         group = list(similar)
-        width = max(MIN_WIDTH, 1 << (len(group[0].inputs) - 1).bit_length())
+        width = bucket(len(group[0].inputs), MIN_WIDTH)
         rows = _pack(group, width)
-        height = rows_per_batch(model, width, len(rows), batch_size)
-        for first in range(0, len(rows), height):
-            yield _fill(rows[first : first + height], height, width, model.config.lookback)
+        batching = Batching.of(model.mesh, width, len(rows), batch_size)
+        batches = (rows[first : first + batching.rows] for first in range(0, len(rows), batching.rows))
+        yield from batching.map(functools.partial(score, batching.rows, width), batches)
 
 
 def _pack(pieces: list[_Piece], width: int) -> list[list[_Piece]]:
@@ -160,7 +161,8 @@ def _score(
         return losses, batch.targets
 
     def first_choices(head: Head, features: Float[Array, "batch predictions dim"]) -> Int[Array, "batch predictions"]:
-        chunks = features.reshape(-1, MIN_WIDTH, features.shape[-1])
+        size = math.gcd(math.prod(features.shape[:2]), bucket(chunk_tokens(*head.weight.shape) // 2))
+        chunks = features.reshape(-1, size, features.shape[-1])
         return jax.lax.map(lambda chunk: head(chunk)[:, :vocab_size].argmax(axis=1), chunks).reshape(features.shape[:2])
 
     return losses, on_each_device(first_choices, P(), ROWS)(output.head, output.features)

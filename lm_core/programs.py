@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from lm_core.compiler import decoding_options
+from lm_core.placement import is_lone_cpu
 from lm_core.precision import cpu_decoding
 
 _compiling_seconds = 0.0
@@ -50,9 +51,8 @@ def _compile(function: Callable[..., Any], mesh: Mesh, structure: Any, kinds: tu
         jax.ShapeDtypeStruct(shape, dtype, sharding=sharding or NamedSharding(mesh, P()))
         for shape, dtype, sharding in kinds
     )
-    is_one_cpu = mesh.size == 1 and mesh.devices.item().platform == "cpu"
-    with jax.set_mesh(mesh), cpu_decoding(is_one_cpu):
+    with jax.set_mesh(mesh), cpu_decoding(is_lone_cpu(mesh)):
         lowered = jax.jit(function, donate_argnums=0).lower(*arguments)
-        program = lowered.compile(decoding_options() if is_one_cpu else None)
+        program = lowered.compile(decoding_options() if is_lone_cpu(mesh) else None)
     _compiling_seconds += time.perf_counter() - started
     return program

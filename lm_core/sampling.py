@@ -22,7 +22,7 @@ MAX_ROWS = 64
 MAX_PROMPT_TOKENS = 8192
 """A device holds at most this many samples, and prompt tokens, at once."""
 LONGEST_PROMPT = {"cpu": 16_384, "gpu": 16_384}
-"""Prefill is one pass, and on a CPU its memory grows with the square of this. Accelerators take 8 times as many."""
+"""Prefill is one pass, and on a CPU its memory grows with the square of this. A TPU takes 8 times as many."""
 MIN_WIDTH = 16
 STREAMING_CHUNK = 4
 

@@ -4,7 +4,7 @@ from lm_core.config import Config
 from lm_core.data.config import DataConfig
 from lm_core.errors import Diverged, UserError
 from lm_core.hosts import join_hosts
-from lm_core.mesh import MeshConfig
+from lm_core.placement import MeshConfig
 from lm_core.runs.lock import RunIsLive
 from lm_core.training.loop import Observer
 from lm_core.training.optimizer import OptimizerConfig

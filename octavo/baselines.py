@@ -29,6 +29,9 @@ def score_with_ngram(
     ngram: KneserNey, weight: float, model: Trained, split: Split, domain: int, **options: Any
 ) -> Score:
     """Each token's probability is `weight` times the n-gram's, plus the rest times the model's."""
+    require(
+        split.tokens <= MAX_COUNTS, f"An n-gram scores at most {MAX_COUNTS:,} tokens at once, not {split.tokens:,}."
+    )
     losses = ngram.losses(split.stream)[: split.tokens]
     if weight < 1:
 

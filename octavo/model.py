@@ -16,10 +16,12 @@ from flax.traverse_util import path_aware_map
 import mlp_lm  # noqa: F401  A stored config is looked up among the classes that are defined.
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
-from lm_core.mesh import abstract_variables, inference_mesh
 from lm_core.model import ModelConfig, Variables
+from lm_core.paths import PathLike
+from lm_core.placement import abstract_variables, inference_mesh
 from lm_core.runs.checkpoints import Superseded, find_step, restore_variables
-from lm_core.runs.folder import Run, as_folder, read_run
+from lm_core.runs.folder import Run, read_run
+from lm_core.runs.storage import as_folder
 from lm_core.sampling import Generation, OnText, Sampling, generate
 from lm_core.trained import Trained
 from moe_lm.huggingface.folder import download, is_hub_id, is_pretrained, open_pretrained
@@ -29,7 +31,6 @@ from octavo.config_files import load_config, override
 
 log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
 
 LONGEST_DEFAULT_WINDOW = 2048
 

@@ -9,8 +9,7 @@ from lm_core.data.config import DataConfig
 from lm_core.data.meter import OnProgress
 from lm_core.data.prepare import prepare_corpus
 from lm_core.data.store import Corpus
-
-PathLike = str | os.PathLike[str]
+from lm_core.paths import PathLike
 
 
 def prepare(

@@ -13,12 +13,14 @@ from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.loss import chunk_tokens
+from lm_core.model import Mode
+from lm_core.paths import PathLike
 from lm_core.training.step import abstract_state
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
+from moe_lm.attention.plain import LONG, block_length
 from moe_lm.kernels import platform
 from octavo.config_files import load_config
-from octavo.model import PathLike
 
 BYTE_TOKENS = 257
 """The bytes and the end token."""
@@ -129,17 +131,20 @@ def _block_bytes(model: TransformerConfig, tokens: int, seq_len: int, mesh: dict
     narrow = model.compute_dtype.itemsize
     heads = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
     total: float = tokens * ((12 + 2 * narrow) * model.dim + narrow * heads)
-    if on_cpu or narrow == 4:  # Without flash attention the scores are kept, and a little over half are computed.
-        total += tokens * 0.6 * (4 + narrow) * model.num_heads * min(seq_len, model.sliding_window or seq_len)
+    if on_cpu or narrow == 4:  # Without flash attention, a little over half the scores are kept, or one block's.
+        share = 0.6 if seq_len <= LONG else block_length(seq_len) / seq_len
+        total += tokens * share * (4 + narrow) * model.num_heads * min(seq_len, model.sliding_window or seq_len)
 
     # A device has room for the worst routing of its whole expert group's tokens.
     shards = mesh["expert"] if model.num_experts > 1 else 1
     local_experts = model.num_experts // shards
-    rows = tokens * shards * min(model.top_k, local_experts)
+    k = model.experts_per_token(Mode(training=True))
+    rows = tokens * shards * min(k, local_experts)
+    total += narrow * tokens * 2 * model.shared_expert_dim
     if on_cpu and model.num_experts > 1:
         total += 4 * rows * 2 * model.expert_dim
     else:
-        total += narrow * (rows * (model.dim + 2 * model.expert_dim) + tokens * shards * model.top_k * model.dim)
+        total += narrow * (rows * (model.dim + 2 * model.expert_dim) + tokens * shards * k * model.dim)
     if mesh["fsdp"] > 1 or (narrow < 4 and not on_cpu):  # The weights, gathered or narrowed.
         total += narrow * model.dim * (heads + 3 * local_experts * model.expert_dim)
     return total

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Sequence
 
+from lm_core.paths import PathLike
 from lm_core.tasks.accuracy import TaskScore, score_task
 from lm_core.tasks.files import Task, read_tasks
-from octavo.model import Model, PathLike, load
+from octavo.model import Model, load
 
 
 def evaluate_tasks(

@@ -4,12 +4,14 @@ from pathlib import Path
 
 from lm_core.config import Config
 from lm_core.errors import require
-from lm_core.runs.folder import as_folder, read_run
+from lm_core.paths import PathLike
+from lm_core.runs.folder import read_run
+from lm_core.runs.storage import as_folder
 from lm_core.training import session
 from lm_core.training.loop import Observer
 from lm_core.training.plan import Plan, make_plan
 from octavo.config_files import load_config
-from octavo.model import Model, PathLike, load
+from octavo.model import Model, load
 
 
 def train(config: Config | PathLike, workdir: PathLike | None = None, *, observer: Observer | None = None) -> Model:

@@ -11,8 +11,9 @@ import pytest
 
 import octavo
 from lm_core.data.batches import Layout, Windows
-from lm_core.mesh import MeshConfig, abstract_variables, load_rows, shardings
+from lm_core.mesh import load_rows
 from lm_core.model import NO_DOMAIN, Inputs
+from lm_core.placement import MeshConfig, abstract_variables, shardings
 from lm_core.training.step import compute_gradients
 from moe_lm.routers import AllExperts, ByDomain, DocumentPool, LossFree, TopK, Tree
 from tests.helpers import (

@@ -11,7 +11,7 @@ import pytest
 import octavo
 from moe_lm import kernel_check, kernels
 from moe_lm.attention import flash
-from moe_lm.attention.plain import causal_attention
+from moe_lm.attention.plain import LONG, causal_attention
 from moe_lm.experts import cpu, gpu, tpu
 from octavo import UserError
 from tests.helpers import assert_close, moe_config, tiny
@@ -116,3 +116,13 @@ def test_attention_that_ignores_documents_fails_the_check(monkeypatch):
     monkeypatch.setattr(flash, "splash", leaky)
     with pytest.raises(UserError, match="tpu attention differs"):
         tiny(kernel="tpu", dtype="bfloat16", num_experts=1).check_kernels(128)
+
+
+def test_long_rows_compute_their_scores_again_and_keep_none():
+    length, rng = LONG + 7, np.random.default_rng(0)
+    qkv = [rng.standard_normal((1, length, heads, 4), np.float32) for heads in (2, 1, 1)]
+    positions = np.arange(length, dtype=np.int32)[None] % 700
+    actual, expected = (value_and_gradients(f, qkv, positions, 900) for f in (causal_attention, textbook_attention))
+    assert_close(actual, expected, 2e-5)
+    kept = jax.eval_shape(lambda *qkv: jax.vjp(lambda *qkv: causal_attention(*qkv, positions, 900), *qkv)[1], *qkv)
+    assert sum(array.size for array in jax.tree.leaves(kept) if array.dtype == np.float32) < length**2 / 8

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import pytest
 
 from lm_core.data.batches import Batch
-from lm_core.mesh import ROWS, placed
+from lm_core.mesh import ROWS
 from lm_core.model import Inputs
+from lm_core.placement import placed
 from lm_core.training.step import abstract_state, train_step
 from octavo import load_config
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import octavo
-from lm_core.mesh import MeshConfig, abstract_variables, inference_mesh, load_rows, shardings
+from lm_core.mesh import load_rows
+from lm_core.placement import MeshConfig, abstract_variables, inference_mesh, shardings
 from lm_core.training.step import abstract_state, compute_gradients, initial_state, train_step
 from octavo import Config, DataConfig, MLPConfig, OptimizerConfig, UserError
 from tests.helpers import TINY, assert_close, init, on_devices, random_batch, tiny
@@ -175,7 +176,7 @@ def test_eval_and_sample_split_the_weights_on_an_awkward_number_of_devices(moe_r
 def test_inference_idles_devices_only_to_split_further(model, hosts, devices, sizes, monkeypatch):
     monkeypatch.setattr("jax.process_count", lambda: hosts)
     monkeypatch.setattr("jax.local_devices", lambda host=0: [host] * devices)
-    monkeypatch.setattr("lm_core.mesh._arrange", lambda used, sizes: (used, sizes))
+    monkeypatch.setattr("lm_core.placement._arrange", lambda used, sizes: (used, sizes))
     used, chosen = inference_mesh(dataclasses.replace(model, dtype="float32"))
     assert chosen == sizes
     assert np.bincount(used).tolist() == [math.prod(sizes) // hosts] * hosts

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import octavo
-from lm_core.mesh import abstract_variables
+from lm_core.placement import abstract_variables
 from moe_lm.offloading.cache import ExpertCache, PrefetchTrial
 from moe_lm.offloading.loading import offload
 from moe_lm.routers import DocumentPool, LossFree, Tree

@@ -187,3 +187,16 @@ def test_a_record_has_a_limit_and_running_text_has_none(tmp_path, monkeypatch):
 def test_a_character_outside_the_vocabulary_is_refused_with_its_line(tmp_path):
     with pytest.raises(UserError, match=r"a.txt, line 3: the vocabulary has no \['é'\]"):
         open_unsplit(DataConfig(path=write(tmp_path / "a.txt", "a]\n^-\ncafé")), character_tokenizer("acf]^-\\\n"))
+
+
+def test_scripts_and_notes_beside_records_are_no_data(tmp_path):
+    for name in ("download.sh", "README.en.txt", "LICENSE-MIT", "dataset_card.md"):
+        write(tmp_path / name, "no data")
+    write(tmp_path / "a.jsonl", json_lines(["record"]))
+    assert read(tmp_path) == ["record"]
+
+
+def test_stray_quotes_do_not_merge_tab_separated_rows(tmp_path):
+    assert read(tmp_path / "a.tsv", b'id\ttext\n1\t"two\nlines"\n') == ["two\nlines"]
+    with pytest.raises(UserError, match="joins lines"):
+        read(tmp_path / "b.tsv", b'id\ttext\n1\t"Stop\n2\the said."\n')

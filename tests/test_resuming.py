@@ -8,13 +8,19 @@ import pytest
 
 import octavo
 from lm_core.runs import folder as run_folder
-from lm_core.runs.checkpoints import Superseded, find_step, is_finished, read_progress, restore_variables, saved_steps
-from lm_core.runs.folder import as_folder, read_metrics, read_record
+from lm_core.runs.checkpoints import Superseded, find_step, read_progress, restore_variables, saved_steps
+from lm_core.runs.folder import read_metrics, read_record
 from lm_core.runs.lock import RunIsLive
+from lm_core.runs.storage import as_folder
 from lm_core.training.loop import Observer
 from octavo.config_files import override
 from tests.helpers import ROOT, StopAt, assert_identical, mlp_config, moe_config, snapshot
 from tests.test_training import curves
+
+
+def is_finished(run):
+    steps = read_record(run)["config"]["steps"]
+    return steps in saved_steps(run) and read_progress(run, steps).reported_step == steps
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +102,7 @@ def test_other_settings_are_refused_with_the_difference(moe_run, text_file, chan
 @pytest.mark.parametrize(("addition", "difference"), [(" baba", "tokens: {'train'"), (" xyz", "'x', 'y', 'z'")])
 def test_other_data_is_refused_with_the_difference(moe_run, text_file, tmp_path, addition, difference):
     (tmp_path / "other.txt").write_text(text_file.read_text() + addition)
-    with pytest.raises(octavo.UserError, match=r"other data:\n  data.path: .*other.txt") as refusal:
+    with pytest.raises(octavo.UserError, match=r"data.*:\n  data.path: .*other.txt") as refusal:
         octavo.train(moe_config(tmp_path / "other.txt"), moe_run.run.folder)
     assert difference in str(refusal.value)
 
@@ -290,3 +296,15 @@ def test_a_mistyped_step_count_that_saved_nothing_can_be_taken_back(stopped, nam
     with pytest.raises(RuntimeError, match="crash"):
         octavo.train(mlp_config(names_file, {"steps": 60}), stopped, observer=Crashes())
     assert_identical(octavo.train(mlp_config(names_file), stopped).variables, mlp_run.variables)
+
+
+def test_data_that_cannot_be_read_is_not_called_other_data(moe_run, tmp_path):
+    with pytest.raises(octavo.UserError, match=r"(?s)^Cannot read the data of the run.*no such file"):
+        octavo.train(moe_config(tmp_path / "gone.txt"), moe_run.run.folder)
+
+
+def test_a_run_without_its_tokenizer_says_so(moe_run, tmp_path):
+    shutil.copytree(moe_run.run.folder, tmp_path / "run")
+    (tmp_path / "run/tokenizer.json").unlink()
+    with pytest.raises(octavo.UserError, match="has lost its tokenizer"):
+        octavo.load(tmp_path / "run")

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import octavo
+from lm_core.batching import Batching
 from lm_core.model import Inputs
-from lm_core.scoring import map_batches
 from tests.helpers import logits, made_up_words, moe_config, snapshot
 
 
@@ -59,7 +59,8 @@ def test_batches_come_back_in_order_and_few_are_read_ahead(moe_run):
         time.sleep(0.02 * (number % 2))
         return number, jax.sharding.get_abstract_mesh().shape
 
-    for number, result in enumerate(map_batches(compute, (read.append(n) or n for n in range(9)), moe_run.mesh)):
+    batching = Batching(moe_run.mesh, rows=1, in_pairs=True)
+    for number, result in enumerate(batching.map(compute, (read.append(n) or n for n in range(9)))):
         assert result == (number, moe_run.mesh.shape)
         assert len(read) <= number + 3
     assert number == 8

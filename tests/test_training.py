@@ -10,7 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import octavo
 from lm_core.hardware import peak_flops
 from lm_core.runs.checkpoints import saved_steps
-from lm_core.runs.folder import as_folder, read_metrics
+from lm_core.runs.folder import read_metrics
+from lm_core.runs.storage import as_folder
 from lm_core.training import loop
 from moe_lm.routers import TopK
 from tests.helpers import StopAt, assert_identical, mlp_config, moe_config

@@ -17,10 +17,6 @@ from lm_core.paths import cache_folder
 TRANSFERS = 8
 
 
-def is_bucket(path: str) -> bool:
-    return path.startswith("gs://")
-
-
 def mirror(url: str, meter: Meter) -> Path:
     """A local copy of an object, a folder or a glob's matches. It is fetched again only when they change."""
     with _storage(url) as storage:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lm_core.data.buckets import is_bucket, mirror
+from lm_core.data.buckets import mirror
 from lm_core.data.builtin import BUILTIN
 from lm_core.data.cache import hash_of
 from lm_core.data.config import DataConfig
@@ -17,7 +17,7 @@ from lm_core.data.download import download, is_url
 from lm_core.data.meter import Meter
 from lm_core.data.store import UNFINISHED, is_prepared, is_versioned
 from lm_core.errors import UserError, require, suggest
-from lm_core.paths import cache_folder
+from lm_core.paths import cache_folder, is_bucket
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
@@ -70,9 +70,15 @@ def _expand(path: str, config: DataConfig) -> list[File]:
     require(matches, f"Cannot read {path}: no such file or folder. Check the path.")
     files = [_describe(name, config) for name in sorted({name for match in matches for name in _walk(match, set())})]
     if any(file.format in FORMATS.values() for file in files):
-        files = [file for file in files if Path(file.path).stem.lower() not in NOTES]
+        files = [file for file in files if _is_data(file)]
     require(files, f"{path} holds no files to read. Check the path.")
     return files
+
+
+def _is_data(file: File) -> bool:
+    """Beside files of records, only other records and `.txt` files are. The rest are scripts and notes."""
+    stem, *extensions = Path(file.path).name.lower().split(".")
+    return stem not in NOTES and (file.format in FORMATS.values() or "txt" in extensions)
 
 
 def _glob(pattern: str) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lm_core.data.buckets import is_bucket, stored_manifest, upload
+from lm_core.data.buckets import stored_manifest, upload
 from lm_core.data.cache import build_once, is_filled
 from lm_core.data.config import UNNAMED, DataConfig
 from lm_core.data.encode import encode
@@ -29,7 +29,7 @@ from lm_core.data.store import (
 )
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError, require
-from lm_core.paths import cache_folder
+from lm_core.paths import cache_folder, is_bucket
 
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:

@@ -115,11 +115,19 @@ def _csv(file: File, meter: Meter) -> Iterator[tuple[int, Any]]:
             if row not in (header, ["```"]) and any(map(str.strip, row)):
                 if len(row) <= column or any(map(str.strip, row[len(header) :])):
                     raise _at(file, line, f"{len(row)} cells, where the header has {len(header)}. {remedy}")
+                if delimiter == "\t" and _is_several_rows(row):
+                    raise _at(file, line, f'a " joins lines that are each a whole row, as if by mistake. {remedy}')
                 yield line, row[column].rstrip(" ")
             line = skipped + rows.line_num + 1
     except csv.Error as error:
         is_long = "field limit" in str(error)
         raise (_too_long(file, line) if is_long else _at(file, line, f"broken CSV ({error}). {remedy}")) from None
+
+
+def _is_several_rows(row: list[str]) -> bool:
+    """Many programs write tab-separated files without quoting, so two stray quotes can pass for one long cell."""
+    lines = "\t".join(row).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
 
 
 def _find_header(head: list[str], file: File) -> tuple[int, str, list[str], int]:

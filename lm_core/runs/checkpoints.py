@@ -19,8 +19,8 @@ from jaxtyping import PyTree
 from lm_core import hosts
 from lm_core.errors import UserError, require
 from lm_core.model import Variables
-from lm_core.runs.folder import is_run, read_record
-from lm_core.runs.storage import entries, file_sizes, is_bucket, make_durable, write_whole
+from lm_core.paths import is_bucket
+from lm_core.runs.storage import entries, file_sizes, make_durable, write_whole
 from lm_core.training.step import TrainState
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Checkpoints:
             self._open()
             import orbax.checkpoint as ocp
 
-            items = {name: ocp.args.StandardSave(item) for name, item in _items(state).items()}
+            items = {name: ocp.args.PyTreeSave(item) for name, item in _items(state).items()}
             self._checkpointer.save(_path(self._run, step), args=ocp.args.Composite(**items), force=True)
         self._newest = step
         self._saving = self._writer.submit(self._finish, step, progress, is_kept, before_receipt)
@@ -101,7 +101,13 @@ class Checkpoints:
         if not self._checkpointer:
             # If folders are made in the background and the disk is full, Orbax waits minutes for them.
             options = ocp.options.AsyncOptions(create_directories_asynchronously=False)
-            handler = ocp.CompositeCheckpointHandler(composite_options=ocp.CompositeOptions(async_options=options))
+            # Weights hardly compress, and Orbax would hold all that it has compressed in memory until the end.
+            registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+            for name in ("variables", "optimizer"):
+                registry.add(name, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(use_compression=False))
+            handler = ocp.CompositeCheckpointHandler(
+                handler_registry=registry, composite_options=ocp.CompositeOptions(async_options=options)
+            )
             self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
 
     def _finish(self, step: int, progress: Progress, is_kept: bool, before_receipt: Callable[[], None]) -> None:
@@ -139,14 +145,6 @@ def is_kept_for_good(run: epath.Path, step: int) -> bool:
         return _read_receipt(run, step)["is_kept"]
     except ValueError:  # A receipt that a copy cut short no longer says, and keeping loses nothing.
         return True
-
-
-def is_finished(run: epath.Path) -> bool:
-    """Whether `run` has trained, validated and saved its last step."""
-    if not is_run(run):
-        return False
-    steps = read_record(run)["config"]["steps"]
-    return steps in saved_steps(run) and read_progress(run, steps).reported_step == steps
 
 
 def find_step(run: epath.Path, which: int | str, *, whole_state: bool = False) -> int:

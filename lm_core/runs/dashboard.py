@@ -106,8 +106,7 @@ def load_picture(load: Float[np.ndarray, "layers experts"]) -> Summary.Image:
 
 
 def write_projector(folder: epath.Path, embedding: Float[np.ndarray, "vocab dim"], labels: Sequence[str]) -> None:
-    """The embedding projector's files, for the first `PROJECTOR_TOKENS` tokens. No label may hold white space."""
-    labels = labels[:PROJECTOR_TOKENS]
+    """The embedding projector's files, for the tokens that have labels. No label may hold white space."""
     np.savetxt(vectors := io.StringIO(), np.asarray(embedding[: len(labels)], np.float32), "%.4g", "\t")
     (folder / "projector").mkdir(exist_ok=True)
     (folder / "projector" / "vectors.tsv").write_text(vectors.getvalue())

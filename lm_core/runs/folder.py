@@ -13,11 +13,9 @@ from etils import epath
 from lm_core.config import Config
 from lm_core.data.store import Corpus
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.errors import UserError, require
+from lm_core.errors import require
 from lm_core.runs.lock import LOCK
-from lm_core.runs.storage import as_folder, entries, make_durable, partial_name, write_whole
-
-__all__ = ["Run", "as_folder", "is_run", "read_metrics", "read_record", "read_run", "write_run", "write_whole"]
+from lm_core.runs.storage import entries, make_durable, partial_name, write_whole
 
 FORMAT_VERSION = 1
 RECORD, METRICS = "config.json", "metrics.jsonl"
@@ -68,10 +66,8 @@ def read_record(folder: epath.Path) -> dict[str, Any]:
 
 def read_run(folder: epath.Path) -> Run:
     record = read_record(folder)
-    try:
-        tokenizer = Tokenizer.load(folder)
-    except FileNotFoundError as error:
-        raise UserError(f"{folder} has lost its tokenizer: {error}. Put the original back.") from error
+    require((folder / "tokenizer.json").exists(), f"{folder} has lost its tokenizer.json. Put the original back.")
+    tokenizer = Tokenizer.load(folder)
     require(
         tokenizer.fingerprint == record["tokenizer_fingerprint"],
         f"{folder / 'tokenizer.json'} is not the tokenizer that this run was trained with. Put the original back.",

@@ -12,7 +12,8 @@ import filelock
 from etils import epath
 
 from lm_core.errors import UserError
-from lm_core.runs.storage import entries, filesystem, is_bucket, write_whole
+from lm_core.paths import is_bucket
+from lm_core.runs.storage import entries, filesystem, write_whole
 
 log = logging.getLogger(__name__)
 

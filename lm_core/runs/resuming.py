@@ -59,7 +59,7 @@ def reopen_corpus(run: Run, config: Config) -> Corpus:
     try:
         corpus = open_corpus(config.data, None if _has_tokenizer_file(config) else run.tokenizer)
     except UserError as error:
-        raise _refusal(run, "data", [*paths, f"  {error}"]) from error
+        raise UserError("\n".join([f"Cannot read the data of the run in {run.folder}:", *paths, str(error)])) from error
     if corpus.fingerprint == run.corpus_fingerprint:
         return corpus
     before, after = read_record(run.folder)["corpus_tokens"], count_tokens(corpus)

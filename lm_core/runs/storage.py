@@ -10,12 +10,9 @@ import fsspec
 from etils import epath
 
 from lm_core.errors import UserError, require
+from lm_core.paths import is_bucket
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def is_bucket(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).startswith("gs://")
 
 
 def as_folder(path: str | os.PathLike[str]) -> epath.Path:

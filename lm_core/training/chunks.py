@@ -17,8 +17,9 @@ from lm_core.compiler import batch_options
 from lm_core.config import Config
 from lm_core.data.batches import Batch, Layout, Windows, training_windows
 from lm_core.data.store import Corpus
-from lm_core.mesh import ROWS, load_rows, placed, shardings
+from lm_core.mesh import ROWS, load_rows
 from lm_core.model import Statistics
+from lm_core.placement import placed, shardings
 from lm_core.training.step import Dials, TrainState, abstract_state, train_step
 
 BLOCK_TOKENS = 2**17

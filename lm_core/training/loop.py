@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from lm_core import hosts
 from lm_core.config import Config
@@ -19,6 +20,8 @@ from lm_core.training.reports import Reports, Stop, all_finite
 from lm_core.training.step import TrainState
 
 CHUNK_SECONDS = 3.0
+LARGE_STATE = 2**25
+"""A CPU waits for the save of more numbers than this. To train meanwhile, it would have to copy them all."""
 
 
 class Observer:
@@ -165,6 +168,9 @@ class Loop:
         self.checkpoints.save(
             self.state, progress, is_kept=self.is_due(self.config.keep_every), before_receipt=keep_curves
         )
+        if jax.default_backend() == "cpu" and optax.tree.size(self.state) > LARGE_STATE:
+            with hosts.together():
+                self.checkpoints.wait()
         self.saved_at = time.monotonic()
 
     def require_finite_sums(self) -> None:

@@ -4,22 +4,23 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import flax.linen as nn
 import jax
+import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Int
 
 from lm_core.compiler import batch_jit
 from lm_core.config import Config
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
-from lm_core.mesh import abstract_variables, shardings
 from lm_core.model import ModelConfig, Variables
+from lm_core.placement import abstract_variables, shardings
 from lm_core.runs.checkpoints import find_step, restore_state
-from lm_core.runs.folder import Run, as_folder, is_run, read_run
+from lm_core.runs.folder import Run, is_run, read_run
 from lm_core.runs.resuming import decayed_rate, differences, rate_at
+from lm_core.runs.storage import as_folder
 from lm_core.trained import Trained
-from lm_core.training.step import TrainState, abstract_state, new_state
+from lm_core.training.step import TrainState, abstract_state, fresh_variables, new_state
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +46,14 @@ class Weights:
     def hand_over(self, config: Config, mesh: Mesh) -> TrainState:
         """The child's first state. The parent lets go of its weights, whose memory training needs."""
 
-        def inherit(weights: Variables, key: PRNGKeyArray) -> TrainState:
-            return new_state(config, config.model.inherit(self.model, weights, nn.unbox(config.model.init(key))))
+        def inherit(weights: Variables, seed: Int[Array, ""]) -> TrainState:
+            return new_state(config, config.model.inherit(self.model, weights, fresh_variables(config, seed)))
 
         weights, self.variables = self.variables, {}
         weights = jax.device_put(weights, shardings(abstract_variables(self.model, mesh)))
-        key = jax.random.fold_in(jax.random.key(config.seed), 0)
-        return batch_jit(inherit, out_shardings=shardings(abstract_state(config, mesh)))(weights, key)
+        return batch_jit(inherit, out_shardings=shardings(abstract_state(config, mesh)))(
+            weights, np.uint32(config.seed)
+        )
 
 
 class Branch:
@@ -100,5 +102,5 @@ def open_parent(config: Config, load: Load) -> Weights | Branch | None:
 
 
 def _shapes(config: Config) -> list[tuple[object, tuple[int, ...]]]:
-    state = jax.eval_shape(lambda: new_state(config, nn.unbox(config.model.init(jax.random.key(0)))))
+    state = jax.eval_shape(lambda: new_state(config, fresh_variables(config, 0)))
     return [(path, array.shape) for path, array in jax.tree.leaves_with_path(state)]

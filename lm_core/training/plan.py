@@ -14,10 +14,10 @@ from lm_core.config import Config
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import require
+from lm_core.paths import is_bucket
 from lm_core.runs.checkpoints import Progress, find_step, is_kept_for_good, read_progress, restore_state, saved_steps
 from lm_core.runs.folder import read_metrics, read_run, require_run_or_empty
 from lm_core.runs.resuming import continue_config, reopen_corpus
-from lm_core.runs.storage import is_bucket
 from lm_core.training.parent import Branch, Load, Weights, open_parent
 from lm_core.training.step import TrainState, abstract_state, initial_state
 

@@ -16,8 +16,9 @@ from jaxtyping import Array, Bool, PyTree
 from lm_core import hosts
 from lm_core.data.spelling import label
 from lm_core.hardware import peak_flops
-from lm_core.mesh import abstract_variables, fetch, shardings
+from lm_core.mesh import fetch
 from lm_core.model import Variables
+from lm_core.placement import abstract_variables, shardings
 from lm_core.runs.checkpoints import Progress, restore_variables, saved_steps
 from lm_core.runs.dashboard import PROJECTOR_TOKENS, write_projector
 from lm_core.sampling import Sampling, generate
@@ -51,7 +52,7 @@ class Reports:
         return Trained(plan.config.model, variables, plan.corpus.tokenizer, plan.mesh, plan.config.data.seq_len)
 
     def rehearse(self, state: TrainState, thread: ThreadPoolExecutor) -> None:
-        """Runs a little of each report, which compiles it and shows that it fits in memory.
+        """Runs a little of each report, which compiles it and shows that a batch of it fits in memory.
 
         A small model on one device does that in `thread`, on a copy, while its first steps run.
         """

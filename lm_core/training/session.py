@@ -12,7 +12,8 @@ from lm_core import hosts
 from lm_core.config import Config
 from lm_core.data.batches import Layout
 from lm_core.errors import require
-from lm_core.mesh import abstract_variables
+from lm_core.hardware import return_free_memory
+from lm_core.placement import abstract_variables
 from lm_core.runs.checkpoints import Checkpoints, restore_variables
 from lm_core.runs.folder import is_run, require_run_or_empty, write_run
 from lm_core.runs.lock import lock
@@ -58,6 +59,7 @@ def train(config: Config, folder: epath.Path, observer: Observer, load: Load) ->
         progress, state = reports.rescore_best(plan.progress), plan.first_state()
         reports.rehearse(state, threads)
         loop = Loop(config, state, progress, chunks.result(), reports, checkpoints, summaries, observer)
+        return_free_memory()
         loop.run()
         return reports.model(loop.state.variables)
 

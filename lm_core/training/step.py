@@ -15,8 +15,9 @@ from lm_core.compiler import batch_jit
 from lm_core.config import Config
 from lm_core.data.batches import Batch
 from lm_core.loss import total_loss
-from lm_core.mesh import abstract_variables, placed, shardings, split_rows
+from lm_core.mesh import split_rows
 from lm_core.model import Mode, Statistics, Variables
+from lm_core.placement import abstract_variables, placed, shardings
 from lm_core.training.optimizer import Rates, make_optimizer
 
 
@@ -88,6 +89,10 @@ def compute_gradients(
     return gradients, {"params": params, **state}, {name: value.sum(axis=0) for name, value in metrics.items()}
 
 
+def fresh_variables(config: Config, seed: Int[ArrayLike, ""]) -> Variables:
+    return nn.unbox(config.model.init(jax.random.fold_in(jax.random.key(seed), 0)))
+
+
 def new_state(config: Config, variables: Variables) -> TrainState:
     optimizer = make_optimizer(config.optimizer, config.steps).init(variables["params"])
     return TrainState(jnp.zeros((), jnp.int32), variables, optimizer)
@@ -110,6 +115,6 @@ def initial_state(config: Config, mesh: Mesh) -> TrainState:
     """A fresh state, of which each device makes only its own part."""
 
     def make(seed: Int[Array, ""]) -> TrainState:
-        return new_state(config, nn.unbox(config.model.init(jax.random.fold_in(jax.random.key(seed), 0))))
+        return new_state(config, fresh_variables(config, seed))
 
     return batch_jit(make, out_shardings=shardings(abstract_state(config, mesh)))(np.uint32(config.seed))

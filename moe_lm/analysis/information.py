@@ -42,9 +42,11 @@ class Information:
         """H(about | given): what is left to tell."""
         # A shuffle across groups would also break the link with `given`, and overstate the bias.
         rng = np.random.default_rng(0)
-        self.shuffles = [shuffle_within(self.given, rng) for _ in range(shuffles)]
+        self.shuffles = [shuffle_within(self.given, rng) for _ in range(shuffles if self.uncertainty else 0)]
 
     def __call__(self, experts: Labels) -> Estimate:
+        if not self.uncertainty:  # As with a single domain.
+            return dict.fromkeys(("bits", "shuffled", "shuffled_std", "excess", "ceiling"), 0.0)
         # I(E; A | G) = H(A | G) + H(E, G) - H(E, A, G), and the shuffles change only the last term.
         with_given = entropy(pair(self.given, experts))
         bits, *shuffled = (

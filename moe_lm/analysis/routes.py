@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from lm_core.batching import Batching
 from lm_core.compiler import batch_jit
 from lm_core.data.batches import PADDING, Layout, Windows, scoring_windows
 from lm_core.data.store import Split
 from lm_core.mesh import fetch, load_rows
 from lm_core.model import NO_DOMAIN, Mode, Variables
-from lm_core.scoring import map_batches, rows_per_batch
 from lm_core.trained import Trained
 from moe_lm.config import TransformerConfig
 
@@ -70,7 +70,8 @@ def collect_routes(
     # Scoring never feeds in the last token of running text, since nothing is predicted from it. Here it counts.
     split, layout = dataclasses.replace(domain.split, tokens=len(domain.split.stream)), model.layout
     # Whatever the number of windows, a batch has one shape, so that all domains share one compilation.
-    rows = rows_per_batch(model, model.seq_len, sys.maxsize, batch_size)
+    batching = Batching.of(model.mesh, model.seq_len, sys.maxsize, batch_size)
+    rows = batching.rows
 
     def route(batch: Int[np.ndarray, " batch"]) -> tuple[Routes, int]:
         padded = np.pad(batch, (0, rows - len(batch)), constant_values=split.tokens)
@@ -79,7 +80,7 @@ def collect_routes(
         return routes.select(is_real), len(batch)
 
     parts = []
-    for routes, count in map_batches(route, np.split(starts, range(rows, len(starts), rows)), model.mesh):
+    for routes, count in batching.map(route, np.split(starts, range(rows, len(starts), rows))):
         parts.append(routes)
         on_windows(count)
     return Routes.join(parts)

@@ -41,7 +41,7 @@ class Attention(nn.Module):
         else:
             mixed = attention_kernel(config)(queries, keys, values, inputs.positions, window)
             if mode.decode_length:
-                self.start_cache(new_keys, new_values, slots=max(length, min(window, mode.decode_length)))
+                self.start_cache(new_keys[:, :, -window:], new_values[:, :, -window:], min(window, mode.decode_length))
         return Linear(dim, config.init_std, name="output")(mixed.reshape(batch, length, -1))
 
     def start_cache(

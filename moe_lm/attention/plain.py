@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from lm_core.precision import contract
 
-MIN_BLOCK = 64
-MAX_BLOCKS = 4
+LONG = 1024
+"""Past this length the backward pass computes the scores again, since keeping them takes its square in memory."""
 
 
 def attend(
@@ -30,6 +30,11 @@ def attend(
     return mixed.astype(queries.dtype).reshape(batch, kv_heads, length, -1).swapaxes(1, 2).reshape(queries.shape)
 
 
+def block_length(length: int) -> int:
+    """More blocks skip more keys and hold fewer scores, but each is compiled on its own."""
+    return max(64, -(-length // (16 if length > LONG else 4)))
+
+
 @functools.partial(jax.jit, static_argnames="window")
 def causal_attention(
     queries: Float[Array, "batch length heads size"],
@@ -43,7 +48,7 @@ def causal_attention(
     Queries go in blocks, and a block skips the keys that none of its queries can see.
     """
     length = positions.shape[1]
-    block = max(MIN_BLOCK, -(-length // MAX_BLOCKS))
+    block, attend_block = block_length(length), jax.checkpoint(attend) if length > LONG else attend
     reach = jnp.minimum(positions, window - 1)
     keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     starts, outputs = range(0, length, block), []
@@ -51,5 +56,5 @@ def causal_attention(
         first, end = max(0, start - window + 1), min(length, start + block)
         distance = (jnp.arange(start, end)[:, None] - jnp.arange(first, end)[None])[None]
         visible = (distance >= 0) & (distance <= reach[:, start:end, None])
-        outputs.append(attend(block_queries, keys[:, :, first:end], values[:, :, first:end], visible))
+        outputs.append(attend_block(block_queries, keys[:, :, first:end], values[:, :, first:end], visible))
     return jnp.concatenate(outputs, axis=1)

@@ -18,7 +18,7 @@ from moe_lm.experts.tiles import Tile, Tiles, cut, for_each_tile, pad_groups, ti
 def grouped_swiglu(
     x: Float[Array, "tokens dim"], weights: Float[Array, "tokens k"], experts: Experts, groups: Groups, mean_load: int
 ) -> Float[Array, "tokens dim"]:
-    heights = tile_heights(mean_load)
+    heights = tile_heights(mean_load, experts.gate[0].size)
     groups, is_real = pad_groups(groups, heights.step)
     tokens, row_weights = groups.choices // weights.shape[1], jnp.where(is_real, weights.ravel()[groups.choices], 0)
     return _tiled(x.astype(jnp.float32), row_weights, experts, tokens, cut(groups, heights), heights, x.dtype)

@@ -20,7 +20,7 @@ def run_one_by_one(
     weights: Float[Array, "batch length k"],
     experts: Experts,
 ) -> Float[Array, "batch length dim"]:
-    """Negative choices are padding, and cost nothing."""
+    """Negative choices are padding, which a batch of several tokens skips."""
     rows, k = x.reshape(-1, x.shape[-1]), choices.shape[-1]
     choices, weights = choices.ravel(), weights.ravel()
 

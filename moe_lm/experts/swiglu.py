@@ -23,8 +23,8 @@ class Experts(NamedTuple):
     down: Float[Array, "*experts dim hidden"]
 
 
-def swiglu(x: Float[Array, "*rows dim"], weights: Experts, matmul: Matmul = matmul) -> Float[Array, "*rows dim"]:
-    return narrow(widen(x, weights, matmul), weights, matmul)
+def swiglu(x: Float[Array, "*rows dim"], weights: Experts) -> Float[Array, "*rows dim"]:
+    return narrow(widen(x, weights), weights)
 
 
 def widen(

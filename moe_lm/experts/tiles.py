@@ -13,9 +13,6 @@ from moe_lm.experts.dispatch import Groups
 Carry = TypeVar("Carry")
 Number = TypeVar("Number", int, Array)
 
-MAX_HEIGHTS = 12
-"""Each is compiled on its own."""
-
 
 class Tiles(NamedTuple):
     """Every tile, from the shortest to the tallest."""
@@ -50,11 +47,14 @@ class Tile(NamedTuple):
         )
 
 
-def tile_heights(mean_load: int) -> range:
-    """Most groups fit one tile, since one large matmul beats several small ones, and overhang it by a few percent."""
-    tallest = max(8, mean_load * 3 // 2)
-    step = min(64, max(32, _round_up(tallest // MAX_HEIGHTS, 16)), _round_up(tallest, 8))
-    return range(step, step * min(MAX_HEIGHTS, max(1, tallest // step)) + 1, step)
+def tile_heights(mean_load: int, matrix_size: int) -> range:
+    """Most groups fit one tile, since one large matmul beats several small ones, and overhang it by a few percent.
+
+    Each height is compiled on its own, which for small matrices soon costs more than it saves.
+    """
+    most, tallest = min(12, max(6, matrix_size // 4096)), max(8, mean_load * 3 // 2)
+    step = min(64, max(32, _round_up(tallest // most, 16)), _round_up(tallest, 8))
+    return range(step, min(most * step, _round_up(tallest, step)) + 1, step)
 
 
 def pad_groups(groups: Groups, multiple: int) -> tuple[Groups, Bool[Array, " rows"]]:

@@ -66,7 +66,7 @@ NO_EFFECT = {
 }
 
 
-def read_settings(stored: dict[str, Any], dtype: Any = "auto") -> TransformerConfig:
+def read_settings(stored: dict[str, Any]) -> TransformerConfig:
     """Refuses by name whatever would make transformers compute something that we do not."""
     kind = stored.get("model_type")
     require(kind in tuple(DEFAULTS), f"model_type={kind!r} is not implemented. Octavo reads {', '.join(DEFAULTS)}.")
@@ -89,7 +89,7 @@ def read_settings(stored: dict[str, Any], dtype: Any = "auto") -> TransformerCon
     )
     ours = {NAMES[name]: settings[name] for name in NAMES.keys() & DEFAULTS[str(kind)].keys()}
     ours["num_kv_heads"] = ours["num_kv_heads"] or ours["num_heads"]
-    return TransformerConfig(**{"num_experts": 1, **ours}, dtype=dtype)
+    return TransformerConfig(**{"num_experts": 1, **ours})
 
 
 def context_length(stored: dict[str, Any]) -> int:

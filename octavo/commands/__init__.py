@@ -62,6 +62,7 @@ def _run(command: str, arguments: list[str]) -> None:
     terminal.show_logs()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     try:
         require(command in COMMANDS, f"No command {command!r}. {suggest(command, COMMANDS)}")

@@ -1,15 +1,16 @@
 """`octavo embeddings`"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
-from tyro.conf import UseAppendAction, arg
+from tyro.conf import arg
 
 from lm_core.errors import require
 from mlp_lm.embedding_plot import MAX_LABELS
 from octavo.analysis import model_name, neighbours, plot_embeddings
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
+from octavo.commands.repeated import Repeated, joined
 
 MOST_LISTED = 4096
 """With --json and no --near, every token of a vocabulary up to this size is listed."""
@@ -21,7 +22,7 @@ class Flags(ModelFlags):
 
     out: str | None = None
     """A .png, .svg or .pdf file, or a folder. By default embeddings.png, and with --near or --json no plot."""
-    near: Annotated[UseAppendAction[tuple[tuple[str, ...], ...]], arg(metavar="TOKEN [TOKEN ...]")] = ()
+    near: Annotated[Repeated, arg(metavar="TOKEN [TOKEN ...]")] = ()
     """Tokens whose neighbours to list, and to mark in the plot."""
     count: int = 10
     """Neighbours of each token."""
@@ -33,7 +34,7 @@ class Flags(ModelFlags):
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "embeddings", arguments)
-    near, model = [token for tokens in flags.near for token in tokens], flags.load()
+    near, model = joined(flags.near), replace(flags, kernel="cpu").load()  # No kernel runs, so none needs checking.
     listed = near or range(model.tokenizer.vocab_size if flags.json else 0)
     require(near or len(listed) <= MOST_LISTED, f"{len(listed):,} tokens are too many to list. Name some with --near.")
     found = neighbours(model, listed, count=flags.count) if listed else {}

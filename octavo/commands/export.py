@@ -18,7 +18,7 @@ class Flags(ModelFlags):
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "export", arguments)
     out = destination(flags.out)  # Refused now, and not after a long load.
-    export(replace(flags, dtype=flags.dtype or lossless_dtype(flags.model)).load(), out)
+    export(replace(flags, dtype=flags.dtype or lossless_dtype(flags.model), kernel="cpu").load(), out)
     if flags.json:
         terminal.print_json({"out": str(out), "files": sorted(path.name for path in out.iterdir())})
     else:

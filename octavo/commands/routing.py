@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from tyro.conf import OmitArgPrefixes, UseAppendAction, arg
+from tyro.conf import OmitArgPrefixes, arg
 
 from lm_core.errors import require
 from moe_lm.analysis import ReportOptions
@@ -12,13 +12,14 @@ from moe_lm.analysis.page import bits, percent
 from octavo.analysis import model_name, routing_report
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
+from octavo.commands.repeated import Repeated, joined
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(ModelFlags):
     """Report what each expert is used for, as one HTML page that works offline."""
 
-    data: Annotated[UseAppendAction[tuple[tuple[str, ...], ...]], arg(metavar="NAME=PATH [NAME=PATH ...]")] = ()
+    data: Annotated[Repeated, arg(metavar="NAME=PATH [NAME=PATH ...]")] = ()
     """Kinds of text to compare; by default the run's validation text. A path may end in settings for reading it:
     maths=gsm8k.jsonl,field=question. They are field, format and encoding."""
     out: str | None = None
@@ -28,7 +29,7 @@ class Flags(ModelFlags):
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "routing", arguments)
-    data = name_domains([entry for entries in flags.data for entry in entries])
+    data = name_domains(joined(flags.data))
     out, model = flags.out or (None if flags.json else "routing"), flags.load()
     with terminal.progress_bar("Routing") as on_progress:
         report = routing_report(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tyro.conf import OmitArgPrefixes, UseAppendAction
 
 from lm_core.errors import require
-from lm_core.sampling import Sample, Sampling
+from lm_core.sampling import Sampling
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
 
@@ -42,16 +42,12 @@ def main(arguments: list[str]) -> None:
         return
 
     texts = [prompts[number // flags.num_samples] + sample.text for number, sample in enumerate(samples)]
-    print(terminal.printable(_join(texts)[0 if unprinted else len(texts[0]) :]), flush=True)
+    print(terminal.printable(join_samples(texts)[0 if unprinted else len(texts[0]) :]), flush=True)
     terminal.say(f"{speed:,.1f} tokens/s", style="dim")
     if cache:
         peak = cache["peak_memory_bytes"] / 1e6
         terminal.say(f"Expert cache: hit rate {cache['hit_rate']:.0%}, peak memory {peak:,.0f} MB", style="dim")
 
 
-def format_samples(prompt: str, samples: list[Sample]) -> str:
-    return _join([prompt + sample.text for sample in samples])
-
-
-def _join(texts: list[str]) -> str:
+def join_samples(texts: list[str]) -> str:
     return ("\n" + "-" * 40 + "\n" if any("\n" in text for text in texts) else "\n").join(texts)

@@ -9,12 +9,12 @@ from pathlib import Path
 import octavo
 from lm_core import hosts
 from lm_core.errors import require
-from lm_core.runs.folder import as_folder, read_metrics
-from lm_core.sampling import Sample
+from lm_core.runs.folder import read_metrics
+from lm_core.runs.storage import as_folder
 from octavo.commands import terminal
 from octavo.commands.flags import ConfigFlags, parse, pop_config
 from octavo.commands.progress import TrainingDisplay
-from octavo.commands.sample import format_samples
+from octavo.commands.sample import join_samples
 from octavo.config_files import bundled_configs
 from octavo.training import default_workdir
 
@@ -63,7 +63,7 @@ def _show_outcome(flags: Flags) -> None:
         terminal.print_json({"workdir": flags.workdir, **last})
     if "samples" in last:
         terminal.say("\nSamples", style="bold")
-        terminal.say(format_samples("", [Sample(text, []) for text in last["samples"]]))
+        terminal.say(join_samples(last["samples"]))
 
     # The interpreter that runs this has Octavo and TensorBoard, whether or not it is on the PATH.
     python = shlex.quote(str(Path(sys.executable)).removeprefix(f"{Path.cwd()}/"))

@@ -12,11 +12,13 @@ from etils import epath
 
 from lm_core.config import Config
 from lm_core.errors import UserError, require
-from lm_core.mesh import AXES, abstract_variables
+from lm_core.mesh import AXES
 from lm_core.model import ModelConfig
-from lm_core.runs.folder import as_folder, is_run, read_metrics, read_record
-from lm_core.runs.storage import entries
-from octavo.model import PathLike, load
+from lm_core.paths import PathLike
+from lm_core.placement import abstract_variables
+from lm_core.runs.folder import is_run, read_metrics, read_record
+from lm_core.runs.storage import as_folder, entries
+from octavo.model import load
 from octavo.sweeps.outcome import Exam, Outcome
 
 Status = Literal["finished", "diverged", "pruned", "unfinished"]

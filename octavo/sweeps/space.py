@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from lm_core.config import Config
 from lm_core.errors import UserError, require
+from lm_core.paths import PathLike
 from octavo.config_files import override
-from octavo.model import PathLike
 from octavo.sweeps.names import label, trial_name
 
 MAX_TRIALS = 10_000
