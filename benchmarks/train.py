@@ -4,7 +4,7 @@ import functools
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import tyro
 
@@ -44,31 +44,34 @@ def print_utilisation(results: dict[str, Result], config: octavo.Config, peak: f
         print(f"{name:<52}{result.speed * flops / peak:>8.1%} of that")
 
 
-def main(shape: Shape = "M", steps: int = 21, rounds: int = 3, sparsity: bool = False) -> None:
+def main(
+    shape: Shape = "M",
+    against: Literal["transformers", "dense", "every_expert"] = "transformers",
+    steps: int = 21,
+    rounds: int = 3,
+) -> None:
     """Times training on one shape.
 
     Args:
         shape: See benchmarks/shapes.py.
+        against: transformers, or Octavo's own model that is dense with equal active FLOPs or that runs every expert.
         steps: Steps in each round, at least 21. The first 10 are not timed.
         rounds: Turns that each contender takes.
-        sparsity: Compare with Octavo's own all-experts and dense models, in place of transformers.
     """
     config = override(SHAPES[shape], {"steps": max(steps, 2 * WARMUP_STEPS + 1)})
     model: Any = config.model
+    twins = {
+        "dense": {"model.num_experts": 1, "model.expert_dim": model.top_k * model.expert_dim},
+        "every_expert": {"model.top_k": model.num_experts},
+    }
     contenders = {"octavo": functools.partial(time_octavo, config)}
-    if sparsity:
-        others = {
-            "every expert": {"model.top_k": model.num_experts},
-            "dense, equal active FLOPs": {"model.num_experts": 1, "model.expert_dim": model.top_k * model.expert_dim},
-        }
-        contenders |= {name: functools.partial(time_octavo, override(config, c)) for name, c in others.items()}
-        results = race(contenders, rounds, "tokens/s")
-        for name in others:
-            print_ratio(results, "octavo", name)
+    if against in twins:
+        contenders[against] = functools.partial(time_octavo, override(config, twins[against]))
     else:
         contenders |= {str(s): functools.partial(time_transformers, config, s) for s in peer.cpu_settings()}
-        results = race(contenders, rounds, "tokens/s")
-        print_ratio(results, "octavo", "transformers")
+    results = race(contenders, rounds, "tokens/s")
+    print_ratio(results, "octavo", against)
+    if against not in twins:
         print_utilisation(results, config, in_a_process(peak_flops, fastest_dtype()))
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from lm_core.compiler import batch_options
 from moe_lm.experts import cpu, gpu, tpu
 from moe_lm.experts.dispatch import _argsort, dispatch
 from moe_lm.experts.swiglu import Experts
@@ -123,7 +124,7 @@ def test_bfloat16_keeps_float32_weight_gradients(sparse):
 def test_the_cpu_multiplies_in_bfloat16_and_keeps_nothing_whole_in_it():
     x, choices, weights, experts = random_case(0, 96, 4, 2, 0, dim=64, hidden=160)
     lowered = value_and_gradients.lower(SPARSE[cpu], x.astype(jnp.bfloat16), choices, weights, experts)
-    program = lowered.compile().as_text()
+    program = lowered.compile(batch_options()).as_text()
     types = dict(re.findall(r"%(\S+) = (\w+)\[", program))
     operands = [name for pair in re.findall(r" dot\(%(\S+), %(\S+)\)", program) for name in pair]
     assert {types[name] for name in operands} == {"bf16"}

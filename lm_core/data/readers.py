@@ -24,6 +24,10 @@ HEADER_WITHIN = 20
 """Lines of a CSV file that are searched for its header."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+JOINED_ROWS = (
+    'a " joins lines that could each be a row. If they are rows, put its cell in quotes and double the " inside. '
+    "If they are one cell, save the file with commas, or as JSON Lines."
+)
 _SPACES_AFTER_QUOTE = re.compile(r'" +$')
 
 
@@ -115,8 +119,8 @@ def _csv(file: File, meter: Meter) -> Iterator[tuple[int, Any]]:
             if row not in (header, ["```"]) and any(map(str.strip, row)):
                 if len(row) <= column or any(map(str.strip, row[len(header) :])):
                     raise _at(file, line, f"{len(row)} cells, where the header has {len(header)}. {remedy}")
-                if delimiter == "\t" and _is_several_rows(row):
-                    raise _at(file, line, f'a " joins lines that are each a whole row, as if by mistake. {remedy}')
+                if ".tsv" in file.path.lower() and _is_several_rows(row):
+                    raise _at(file, line, JOINED_ROWS)
                 yield line, row[column].rstrip(" ")
             line = skipped + rows.line_num + 1
     except csv.Error as error:
@@ -127,7 +131,7 @@ def _csv(file: File, meter: Meter) -> Iterator[tuple[int, Any]]:
 def _is_several_rows(row: list[str]) -> bool:
     """Many programs write tab-separated files without quoting, so two stray quotes can pass for one long cell."""
     lines = "\t".join(row).split("\n")
-    return len(lines) > 1 and all(line.count("\t") == len(row) - 1 for line in lines)
+    return len(lines) > 1 and all(line.count("\t") == len(row) - 1 and line[:1] != "\t" for line in lines)
 
 
 def _find_header(head: list[str], file: File) -> tuple[int, str, list[str], int]:
