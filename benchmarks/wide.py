@@ -69,19 +69,19 @@ def commands(folder: Path) -> dict[str, tuple[str, ...]]:
     return dict(sorted(cases.items()))
 
 
-def main(only: str = "") -> None:
+def main(training: bool = False) -> None:
     """Times each case once.
 
     Args:
-        only: Run the cases whose name contains this.
+        training: Time the training shapes, in place of the other commands.
     """
     with tempfile.TemporaryDirectory() as folder:
-        cases = {f"train, {name}": functools.partial(train, name) for name in TRAINING}
-        if not only.startswith("train"):
-            cases |= {name: functools.partial(command, *flags) for name, flags in commands(Path(folder)).items()}
+        if training:
+            cases = {name: functools.partial(train, name) for name in TRAINING}
+        else:
+            cases = {name: functools.partial(command, *flags) for name, flags in commands(Path(folder)).items()}
         for name, case in cases.items():
-            if only in name:
-                print(f"{name:<36}{in_a_process(case)}", flush=True)
+            print(f"{name:<36}{in_a_process(case)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -74,11 +74,12 @@ def _matmul_backward(_: DTypeLike | None, saved: tuple[Array, Array], dy: Array)
 
 
 def sum_of_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) -> Float[Array, "m n"]:
-    """`a.T @ b`. XLA's fastest CPU kernels take no transposed left operand, so they get a transposed copy.
+    """`a.T @ b` in the precision of `a`.
 
-    Only for float32 matrices of middling size does the copy cost more than it saves.
+    XLA's fastest CPU kernels take no transposed left operand, so they get a transposed copy. Only for float32 matrices
+    of middling size does that cost more than it saves.
     """
-    (rows, m), n = a.shape, b.shape[1]
+    (rows, m), n, b = a.shape, b.shape[1], b.astype(a.dtype)
     is_worth_it = a.dtype != jnp.float32 or not 2**13 < rows * max(m, n) < 2**18
     if jax.default_backend() != "cpu" or not is_worth_it:
         return contract("rm,rn->mn", a, b)
