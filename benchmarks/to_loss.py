@@ -48,7 +48,7 @@ def runs_an_hour(train: functools.partial[tuple[float, float]]) -> float:
 
 
 def main(
-    config: str = "moe", learning_rates: tuple[float, ...] = (1e-3, 2e-3, 4e-3), shortest: int = 7, rounds: int = 3
+    config: str = "moe", learning_rates: tuple[float, ...] = (1e-3, 2e-3, 4e-3), shortest: int = 12, rounds: int = 3
 ) -> None:
     """Times both to the same loss.
 
