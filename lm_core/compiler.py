@@ -1,6 +1,7 @@
 """XLA options that make CPU programs faster. XLA does not promise to keep them, and only rounding depends on them."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -35,9 +36,11 @@ def batch_jit(function: Callable[..., Any], **settings: Any) -> Callable[..., An
 
 @functools.cache
 def _on_cpu(**options: Any) -> Options:
+    """Those that the user has not set, or none if this XLA refuses one."""
     if jax.default_backend() != "cpu":
         return {}
     options["xla_backend_optimization_level"] = 2  # Level 3 is no faster, and compiles random numbers 3 times as long.
+    options = {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
     try:
         with jax.set_mesh(None):
             jax.jit(lambda: 0).lower().compile(options)

@@ -68,7 +68,8 @@ def other_steps_and_models():
     compare_with_one_device(
         config_of(tiny(num_layers=1, remat=True, dropout=0.1), microbatches=2), [MIXED], random_batch(16, 32)
     )
-    compare_with_one_device(config_of(tiny(num_layers=1, num_experts=1)), [MIXED], random_batch(8, 8))
+    with mock.patch("lm_core.loss.chunk_tokens", return_value=3):  # Each device's loss in several chunks.
+        compare_with_one_device(config_of(tiny(num_layers=1, num_experts=1)), [MIXED], random_batch(8, 8))
     mlp = MLPConfig(vocab_size=27, context=1, dropout=0.1, dtype="float32")
     compare_with_one_device(config_of(mlp), [MIXED], random_batch(8, 4))
 
