@@ -85,6 +85,11 @@ def train(model: Any, config: octavo.Config, setting: Setting, rates: list[float
         yield step + 1
 
 
+def split_of(config: octavo.Config, name: str) -> Split:
+    (source,) = open_corpus(config.data).sources.values()
+    return source.splits[name]
+
+
 def score(model: Any, setting: Setting, split: Split, seq_len: int, batch_size: int) -> float:
     """Nats a token. Unlike Octavo, it lets a token see the document before its own."""
     import torch

@@ -13,8 +13,6 @@ import octavo
 from benchmarks import peer
 from benchmarks.harness import print_ratio, race, run_command, run_training
 from benchmarks.shapes import SHAPES, Shape
-from lm_core.data.prepare import open_corpus
-from lm_core.data.store import Split
 from octavo.config_files import override
 
 
@@ -30,18 +28,13 @@ def time_transformers(config: octavo.Config, folder: str, setting: peer.Setting,
     # The window is the whole row, and would only cost transformers its fastest attention.
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32", sliding_window=None)
     model = setting.prepare(loaded)
-    test, warm_up = _split(config, "test"), _split(config, "validation")
+    test, warm_up = peer.split_of(config, "test"), peer.split_of(config, "validation")
     peer.score(model, setting, dataclasses.replace(warm_up, tokens=8192), config.data.seq_len, batch_size)
     started = time.perf_counter()
     loss = peer.score(model, setting, test, config.data.seq_len, batch_size)
     seconds = time.perf_counter() - started
     print(f"loss {loss:.4f}", file=sys.stderr)
     return test.tokens / seconds
-
-
-def _split(config: octavo.Config, name: str) -> Split:
-    (source,) = open_corpus(config.data).sources.values()
-    return source.splits[name]
 
 
 def main(shape: Shape = "M", batch_sizes: tuple[int, ...] = (8, 16), rounds: int = 3) -> None:
@@ -58,7 +51,7 @@ def main(shape: Shape = "M", batch_sizes: tuple[int, ...] = (8, 16), rounds: int
         run_training(config, run)
         run_command("export", f"--model={run}", f"--out={exported}")
         run_command("eval", f"--model={run}", "--split", "validation")  # Compiles.
-        contenders = {"octavo": functools.partial(time_octavo, run, _split(config, "test").tokens)}
+        contenders = {"octavo": functools.partial(time_octavo, run, peer.split_of(config, "test").tokens)}
         for setting, size in itertools.product(peer.cpu_settings(), batch_sizes):
             contenders[f"{setting}, batch {size}"] = functools.partial(
                 time_transformers, config, exported, setting, size

@@ -17,7 +17,6 @@ import octavo
 from benchmarks import peer
 from benchmarks.harness import in_a_process, print_ratio, race, run_training
 from benchmarks.train import time_transformers
-from lm_core.data.prepare import open_corpus
 from lm_core.training.optimizer import make_schedule
 from octavo.config_files import override
 
@@ -37,8 +36,9 @@ def train_transformers(config: octavo.Config, setting: peer.Setting, rates: list
     model = peer.mixtral(config, setting)
     list(peer.train(model, config, setting, rates))
     seconds = time.perf_counter() - started
-    (source,) = open_corpus(config.data).sources.values()
-    return seconds, peer.score(model, setting, source.splits["validation"], config.data.seq_len, config.batch_size)
+    return seconds, peer.score(
+        model, setting, peer.split_of(config, "validation"), config.data.seq_len, config.batch_size
+    )
 
 
 def runs_an_hour(train: functools.partial[tuple[float, float]]) -> float:

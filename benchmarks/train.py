@@ -22,10 +22,14 @@ WARMUP_STEPS = 10
 
 
 def time_octavo(config: octavo.Config, train: Callable[[octavo.Config, str], Any] = run_training) -> float:
-    """By the clock in the run's own log: from the end of the warm-up to the last log before validation."""
     with tempfile.TemporaryDirectory() as folder:
         train(override(config, {"eval_tokens": 1, "sample_every": None, "log_every": WARMUP_STEPS}), folder)
-        first, *_, last, _ = read_metrics(as_folder(folder))
+        return logged_speed(folder)
+
+
+def logged_speed(run: str) -> float:
+    """By the clock in the run's own log: from its first line, the warm-up, to the last before validation."""
+    first, *_, last, _ = read_metrics(as_folder(run))
     return (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
 
 

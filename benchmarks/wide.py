@@ -10,10 +10,9 @@ import tyro
 
 from benchmarks.harness import in_a_process, resident_peak, run_command, run_training
 from benchmarks.shapes import SHAPES
+from benchmarks.train import logged_speed
 from lm_core.hardware import peak_flops
 from lm_core.precision import fastest_dtype
-from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import as_folder
 from moe_lm.routers import ByDomain
 from octavo.config_files import override
 
@@ -33,8 +32,7 @@ def train(name: str) -> str:
     config = override(SHAPES["M"], TRAINING[name] | {"steps": 7, "log_every": 2, "eval_tokens": 1})
     with tempfile.TemporaryDirectory() as folder:
         seconds = run_training(config, folder, empty_caches=True)
-        first, _, last, _ = read_metrics(as_folder(folder))
-    speed = (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
+        speed = logged_speed(folder)
     overhead, megabytes = seconds - config.steps * config.tokens_per_step / speed, resident_peak() / 1e6
     share = speed * config.model.flops_per_token(config.data.seq_len) / peak_flops(fastest_dtype())
     return f"{speed:,.0f} tokens/s, {share:.0%} of the matmul peak, {overhead:.0f} s besides steps, {megabytes:,.0f} MB"

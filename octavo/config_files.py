@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from lm_core.config import Config
 from lm_core.errors import UserError, require, suggest
+from lm_core.paths import PathLike
 from lm_core.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -24,12 +24,12 @@ def bundled_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(BUNDLED.glob("[!_]*.py"))}
 
 
-def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
+def load_config(name: PathLike, overrides: Mapping[str, Any] | None = None) -> Config:
     """The config in a file, or a bundled one, with `overrides` such as `{"model.top_k": 1}`."""
     return override(read_from_file(name, "get_config", Config), overrides or {})
 
 
-def read_from_file(name: str | os.PathLike[str], function: str, kind: type[T]) -> T:
+def read_from_file(name: PathLike, function: str, kind: type[T]) -> T:
     """Runs a config file, or a bundled one, and returns what its `function` does."""
     path, bundled = Path(name), bundled_configs()
     if not path.is_file():

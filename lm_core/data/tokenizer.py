@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from etils import epath
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from lm_core.errors import UserError, require
+from lm_core.paths import PathLike
 
 END = "<|endoftext|>"
 UNKNOWN = "<unk>"
@@ -81,7 +81,7 @@ class Tokenizer:
         vocabulary = sorted(self.backend.get_vocab().items())
         return hashlib.sha256(json.dumps([vocabulary, self.start_id, self.end_id]).encode()).hexdigest()
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: PathLike) -> None:
         """Writes the two files that `AutoTokenizer` loads."""
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -94,7 +94,7 @@ class Tokenizer:
         epath.Path(folder, "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], name: str = "tokenizer.json") -> "Tokenizer":
+    def load(cls, folder: PathLike, name: str = "tokenizer.json") -> "Tokenizer":
         """From a run, a prepared corpus or any Hugging Face folder. With no start token, the end token serves."""
         path = epath.Path(folder, name)
         require(

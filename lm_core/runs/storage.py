@@ -10,12 +10,12 @@ import fsspec
 from etils import epath
 
 from lm_core.errors import UserError, require
-from lm_core.paths import is_bucket
+from lm_core.paths import PathLike, is_bucket
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def as_folder(path: str | os.PathLike[str]) -> epath.Path:
+def as_folder(path: PathLike) -> epath.Path:
     """Absolute, because Orbax's background threads need that."""
     if not is_bucket(path):
         require("://" not in os.fspath(path), f"{path} is neither a local folder nor a gs:// address.")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from lm_core.errors import UserError, require
+from lm_core.paths import PathLike
 
 SPLIT_NAMES = {"train", "dev", "val", "valid", "validation", "test", "data"}
 """File names that say nothing of the task, and could be mistaken for a split of the corpus."""
@@ -40,7 +41,7 @@ class Task:
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def read_tasks(paths: Iterable[str | os.PathLike[str] | Task]) -> list[Task]:
+def read_tasks(paths: Iterable[PathLike | Task]) -> list[Task]:
     tasks = [path if isinstance(path, Task) else read_task(path) for path in paths]
     names = [task.name for task in tasks]
     for name in names:
@@ -48,7 +49,7 @@ def read_tasks(paths: Iterable[str | os.PathLike[str] | Task]) -> list[Task]:
     return tasks
 
 
-def read_task(location: str | os.PathLike[str]) -> Task:
+def read_task(location: PathLike) -> Task:
     """The items of a file, or of all the .jsonl files in a folder."""
     path = epath.Path(location).expanduser()
     is_folder = path.is_dir()
