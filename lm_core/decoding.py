@@ -41,7 +41,9 @@ def bucket(size: int, smallest: int = 1) -> int:
     return max(smallest, 1 << (size - 1).bit_length())
 
 
-def decode(model: Trained, prompts: Inputs, job: Job, max_tokens: int, chunk: int) -> Iterator[np.ndarray]:
+def decode(
+    model: Trained, prompts: Inputs, job: Job, max_tokens: int, chunk: int, *, shares_prefill: bool
+) -> Iterator[np.ndarray]:
     """Yields new tokens `[batch, steps]`, at most `chunk` steps at a time. After its end, a row holds `NO_TOKEN`."""
     config, mesh, vocab_size, width = model.config, model.mesh, model.tokenizer.vocab_size, prompts.tokens.shape[1]
     room = bucket(width + min(max_tokens, MIN_CACHE), MIN_CACHE)
@@ -56,7 +58,8 @@ def decode(model: Trained, prompts: Inputs, job: Job, max_tokens: int, chunk: in
             if model.offloaded:
                 logits, cache = model.offloaded.forward(mode, cache, cursor.inputs)
             else:
-                logits, cache = run(_forward, mesh, (config, mode), cache, model.variables, cursor.inputs)
+                prefill = _forward_first_row if shares_prefill and mesh.size == 1 else _forward
+                logits, cache = run(prefill, mesh, (config, mode), cache, model.variables, cursor.inputs)
             cursor, tokens = run(_pick, mesh, (vocab_size,), (), logits, cursor, job)
         else:
             steps = np.int32(min(chunk, max_tokens - drawn, room + 1 - width - drawn))
@@ -74,6 +77,15 @@ def _forward(
 ) -> tuple[Float[Array, "batch vocab"], Variables]:
     output, updated = config.build().apply({**variables, **cache}, inputs, mode, mutable=["cache"])
     return output.head(output.features[:, -1]), dict(updated)
+
+
+def _forward_first_row(
+    config: ModelConfig, mode: Mode, cache: Variables, variables: Variables, inputs: Inputs
+) -> tuple[Float[Array, "batch vocab"], Variables]:
+    """`_forward` for rows that are all alike."""
+    forward = functools.partial(_forward, config, mode, cache, variables)
+    first, every = forward(jax.tree.map(lambda rows: rows[:1], inputs)), jax.eval_shape(forward, inputs)
+    return jax.tree.map(lambda one, like: jnp.broadcast_to(one, like.shape), first, every)
 
 
 def _pick(

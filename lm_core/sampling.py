@@ -85,7 +85,7 @@ def generate(model: Trained, prompts: Sequence[str], sampling: Sampling, on_text
         batch = writers[first : first + rows]
         inputs = _pad_left([writer.prompt for writer in batch], rows, model.mesh)
         job = Job(sampling.rule, np.uint32(sampling.seed), np.int32(first), np.array(stop_ids, np.int32))
-        for tokens in decode(model, inputs, job, sampling.max_tokens, chunk):
+        for tokens in decode(model, inputs, job, sampling.max_tokens, chunk, shares_prefill=_share_a_prompt(batch)):
             for number, (writer, row) in enumerate(zip(batch, tokens, strict=False), first):
                 writer.ids += row[row != NO_TOKEN].tolist()
                 if on_text and (text := writer.new_text(is_last=len(writer.ids) == sampling.max_tokens)):
@@ -99,6 +99,12 @@ def _encode(tokenizer: Tokenizer, prompt: str) -> list[int]:
     ids, limit = tokenizer.encode_prompt(prompt), LONGEST_PROMPT.get(jax.default_backend(), 131_072)
     require(len(ids) <= limit, f"A prompt has {len(ids):,} tokens, and the limit here is {limit:,}. Shorten it.")
     return ids
+
+
+def _share_a_prompt(batch: list["Writer"]) -> bool:
+    """A short one costs less to compute for every row than to trace a second time."""
+    first, *others = (writer.prompt for writer in batch)
+    return len(first) > MIN_WIDTH and bool(others) and all(prompt == first for prompt in others)
 
 
 class Writer:

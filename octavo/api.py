@@ -10,14 +10,15 @@ from lm_core.training.loop import Observer
 from lm_core.training.optimizer import OptimizerConfig
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
-from octavo.analysis import neighbours, plot_embeddings, routing_report
 from octavo.comparison.files import save_comparison
 from octavo.comparison.rows import compare
 from octavo.config_files import load_config
+from octavo.embeddings import neighbours, plot_embeddings
 from octavo.evaluation import evaluate
 from octavo.exporting import export
 from octavo.model import Model, load
 from octavo.preparation import prepare
+from octavo.routing import routing_report
 from octavo.sizing import dry_run
 from octavo.sweeps.running import sweep
 from octavo.sweeps.space import Range, Sweep

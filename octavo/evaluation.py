@@ -35,10 +35,7 @@ def evaluate(
     prepared corpus, and is scored under the key "data". It is read as its extension says, or else as the run's text.
     `ngram` scores a Kneser-Ney model of that order instead, or with an `ngram_weight` below 1, a mixture of the two.
     """
-    require(
-        data is not None or not (format or field or encoding),
-        "--format, --field and --encoding say how to read --data. Pass that too, or leave them out.",
-    )
+    require_data_for(data, format, field, encoding)
     require(0 < ngram_weight <= 1, f"ngram_weight must be above 0 and at most 1, not {ngram_weight}.")
     require(ngram is not None or ngram_weight == 1, "ngram_weight needs ngram: the n-gram's order.")
     model = model if isinstance(model, Model) else load(model)
@@ -65,6 +62,13 @@ def evaluate(
     if text:
         scores["data"] = score(text, domain=NO_DOMAIN)
     return scores
+
+
+def require_data_for(data: PathLike | None, *reading: str | None) -> None:
+    require(
+        data is not None or not any(reading),
+        "--format, --field and --encoding say how to read --data. Pass that too, or leave them out.",
+    )
 
 
 def data_config(run: Run | None, path: str, format: Format | None) -> DataConfig:

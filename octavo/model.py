@@ -92,6 +92,17 @@ def load(
     return _load_pretrained(folder, dtype, seq_len, kernel, expert_cache)
 
 
+def open_with_title(model: Model | PathLike, title: str | None = None) -> tuple[Model, str]:
+    """The model and its name. Reports get shared, so the name leaves out the rest of the path."""
+    if isinstance(model, Model):
+        return model, title or (model.run.folder.name if model.run else "the model")
+    return load(model), title or model_name(model)
+
+
+def model_name(model: PathLike) -> str:
+    return os.path.basename(os.path.abspath(model))
+
+
 def find_folder(model: PathLike) -> epath.Path:
     """The folder of a run or of a Hugging Face model. A hub id is downloaded."""
     return download(model) if isinstance(model, str) and is_hub_id(model) else as_folder(model)

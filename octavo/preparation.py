@@ -1,6 +1,7 @@
 """`octavo.prepare`"""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from lm_core.data.meter import OnProgress
 from lm_core.data.prepare import prepare_corpus
 from lm_core.data.store import Corpus
 from lm_core.paths import PathLike
+
+log = logging.getLogger(__name__)
 
 
 def prepare(
@@ -26,4 +29,7 @@ def prepare(
     config = data if isinstance(data, DataConfig) else DataConfig(path=data)  # type: ignore[arg-type]
     if "format" in settings:
         settings = {"force_format": True, **settings}
-    return prepare_corpus(dataclasses.replace(config, **settings), os.fspath(out) if out else None, on_progress)
+    config = dataclasses.replace(config, **settings)
+    if config.tokenizer == "word" and "vocab_size" in settings:
+        log.warning("vocab_size is for BPE. The word tokenizer keeps every word that occurs min_count times.")
+    return prepare_corpus(config, os.fspath(out) if out else None, on_progress)

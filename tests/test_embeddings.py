@@ -12,7 +12,7 @@ import octavo
 from lm_core.data.spelling import label, spell
 from lm_core.data.tokenizer import Tokenizer, byte_pair_tokenizer, character_tokenizer, word_tokenizer
 from mlp_lm.embeddings import Embeddings
-from octavo.analysis import neighbours, plot_embeddings
+from octavo import neighbours, plot_embeddings
 from octavo.config_files import override
 from tests.helpers import made_up_words, snapshot
 

@@ -22,7 +22,7 @@ from moe_lm.analysis import RoutingReport
 from moe_lm.analysis.routes import Routes
 from moe_lm.analysis.statistics import routing_figures
 from moe_lm.routers import Router, Routing
-from octavo.analysis import routing_report
+from octavo import routing_report
 from octavo.commands.routing import name_domains
 from octavo.config_files import override
 from tests.helpers import init, snapshot, tiny

@@ -12,6 +12,7 @@ from lm_core.data.tokenizer import byte_pair_tokenizer
 from lm_core.drawing import draw
 from lm_core.model import Inputs
 from lm_core.sampling import Sampling, Writer
+from moe_lm.routers import DocumentPool
 from octavo import MLPConfig, UserError
 from octavo.exporting import export
 from tests.helpers import init, logits, on_devices, tiny
@@ -45,6 +46,18 @@ def test_cached_decoding_of_uneven_prompts_equals_the_full_forward_pass(moe_run,
     samples = model.sample(prompts, max_tokens=20, temperature=0).samples
     assert [sample.token_ids for sample in samples] == [greedy_without_a_cache(model, prompt, 20) for prompt in prompts]
     assert max(len(sample.token_ids) for sample in samples) == 20
+
+
+@pytest.mark.parametrize(
+    "config",
+    [tiny(router=DocumentPool()), MLPConfig(vocab_size=27, context=4, initialisation="normal", dtype="float32")],
+    ids=["transformer", "mlp"],
+)
+def test_samples_that_share_a_long_prompts_prefill_equal_those_that_do_not(moe_run, config):
+    model, prompt = with_random_weights(moe_run, config), "sa re ti do kolu mi ba"
+    shared = model.sample(prompt, 3, max_tokens=8).samples
+    assert shared == model.sample([prompt] * 3 + ["ba"], max_tokens=8).samples[:3]
+    assert len({sample.text for sample in shared}) > 1
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ from tyro.conf import arg
 
 from lm_core.errors import require
 from mlp_lm.embedding_plot import MAX_LABELS
-from octavo.analysis import model_name, neighbours, plot_embeddings
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
 from octavo.commands.repeated import Repeated, joined
+from octavo.embeddings import neighbours, plot_embeddings
+from octavo.model import model_name
 
 MOST_LISTED = 4096
 """With --json and no --near, every token of a vocabulary up to this size is listed."""

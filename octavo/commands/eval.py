@@ -9,13 +9,14 @@ from lm_core.scoring import Score
 from lm_core.tasks.accuracy import TaskScore
 from lm_core.tasks.files import read_tasks
 from octavo.commands import terminal
-from octavo.commands.flags import ModelFlags, parse
+from octavo.commands.flags import ScoringFlags, parse
 from octavo.commands.repeated import Repeated, joined
+from octavo.evaluation import require_data_for
 from octavo.tasks import evaluate_tasks
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ModelFlags):
+class Flags(ScoringFlags):
     """Score every token of a split or a file once, or answer a task by likelihood. The loss is in nats a token."""
 
     split: tuple[str, ...] = ()
@@ -46,6 +47,7 @@ def main(arguments: list[str]) -> None:
     require(
         not tasks or flags.ngram is None, "An n-gram scores splits and files, not tasks. Leave out --ngram or --task."
     )
+    require_data_for(flags.data, flags.format, flags.field, flags.encoding)
     model, losses = flags.load(), {}
     with terminal.progress_bar("Scoring") as on_progress:
         accuracies = evaluate_tasks(

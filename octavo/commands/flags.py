@@ -60,8 +60,6 @@ class ModelFlags:
     """Precision to compute in, in place of the model's own."""
     kernel: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     """Whose grouped matmul and attention to use; "cpu" runs anywhere."""
-    seq_len: int | None = None
-    """Tokens in a scoring window. By default a run's own, and an imported model's context up to 2,048."""
     config: str | None = None
     """For a run with a router of your own: the file that defines it."""
     json: bool = False
@@ -69,12 +67,14 @@ class ModelFlags:
 
     def load(self, **options: Any) -> octavo.Model:
         join_hosts()
-        return octavo.load(
-            self.model,
-            step=self.step,
-            dtype=self.dtype,
-            kernel=self.kernel,
-            seq_len=self.seq_len,
-            config=self.config,
-            **options,
-        )
+        given = {name: getattr(self, name) for name in ("step", "dtype", "kernel", "config")}
+        return octavo.load(self.model, **given, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringFlags(ModelFlags):
+    seq_len: int | None = None
+    """Tokens in a scoring window. By default a run's own, and an imported model's context up to 2,048."""
+
+    def load(self, **options: Any) -> octavo.Model:
+        return super().load(seq_len=self.seq_len, **options)

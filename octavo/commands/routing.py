@@ -9,14 +9,15 @@ from tyro.conf import OmitArgPrefixes, arg
 from lm_core.errors import require
 from moe_lm.analysis import ReportOptions
 from moe_lm.analysis.page import bits, percent
-from octavo.analysis import model_name, routing_report
 from octavo.commands import terminal
-from octavo.commands.flags import ModelFlags, parse
+from octavo.commands.flags import ScoringFlags, parse
 from octavo.commands.repeated import Repeated, joined
+from octavo.model import model_name
+from octavo.routing import routing_report
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ModelFlags):
+class Flags(ScoringFlags):
     """Report what each expert is used for, as one HTML page that works offline."""
 
     data: Annotated[Repeated, arg(metavar="NAME=PATH [NAME=PATH ...]")] = ()

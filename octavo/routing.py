@@ -1,9 +1,9 @@
-"""`octavo.routing_report`, `octavo.plot_embeddings` and `octavo.neighbours`"""
+"""`octavo.routing_report`"""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from lm_core.data.config import Format, parse_source
 from lm_core.data.prepare import find_cached, open_unsplit
@@ -11,18 +11,11 @@ from lm_core.data.store import is_prepared, read_corpus
 from lm_core.errors import UserError, require
 from lm_core.paths import PathLike
 from lm_core.runs.folder import Run
-from mlp_lm import embedding_plot
-from mlp_lm.embeddings import Embeddings, Neighbour
 from moe_lm.analysis import Domain, ReportOptions, RoutingReport, report_routing
 from moe_lm.analysis.page import GENERATOR
 from octavo.evaluation import data_config, run_corpus
-from octavo.model import Model, load
+from octavo.model import Model, open_with_title
 from octavo.outputs import OutputFile
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-Tokens = str | int | Sequence[str | int]
 
 
 def routing_report(
@@ -40,58 +33,13 @@ def routing_report(
     """
     settings = ReportOptions(**options)
     page = None if out is None else OutputFile(out, "index.html", (".html", ".htm"), GENERATOR)
-    model, title = _open(model, title)
+    model, title = open_with_title(model, title)
     settings.shown_layers(model.config)  # A wrong model or layer is refused before any text is read.
     domains = _read_domains(model, data) if data else _validation_domains(model)
     report = report_routing(model, domains, settings, on_progress)
     if page:
         page.write(report.html(title).encode(errors="replace"))
     return report
-
-
-def neighbours(model: Model | PathLike, tokens: Tokens, *, count: int = 10) -> dict[str, list[Neighbour]]:
-    """For each token, given as text or as an id, the `count` others whose embeddings point most nearly its way."""
-    embeddings = Embeddings(_open(model)[0])
-    return {embeddings.labels[token]: embeddings.nearest(token, count) for token in _find(embeddings, tokens)}
-
-
-def plot_embeddings(
-    model: Model | PathLike,
-    out: PathLike | None = None,
-    *,
-    dims: Sequence[int] | None = None,
-    near: Tokens = (),
-    count: int = 10,
-    max_labels: int = embedding_plot.MAX_LABELS,
-    title: str | None = None,
-) -> "Figure":
-    """Plots two `dims` of the embeddings, or their principal components, and marks `near` with its neighbours."""
-    require(max_labels >= 0, f"max_labels must be 0 or more, not {max_labels}.")
-    file = None if out is None else OutputFile(out, "embeddings.png", embedding_plot.FORMATS, embedding_plot.CREATOR)
-    model, title = _open(model, title)
-    embeddings = Embeddings(model)
-    marked = _find(embeddings, near)
-    marked += [neighbour.id for token in marked for neighbour in embeddings.nearest(token, count)]
-    figure = embedding_plot.draw(embeddings.project(dims), embeddings.labels, title, marked, max_labels)
-    if file:
-        file.write(embedding_plot.render(figure, file.suffix))
-    return figure
-
-
-def _open(model: Model | PathLike, title: str | None = None) -> tuple[Model, str]:
-    """The model and its name. Reports get shared, so the name leaves out the rest of the path."""
-    if isinstance(model, Model):
-        return model, title or (model.run.folder.name if model.run else "the model")
-    return load(model), title or model_name(model)
-
-
-def model_name(model: PathLike) -> str:
-    return os.path.basename(os.path.abspath(model))
-
-
-def _find(embeddings: Embeddings, tokens: Tokens) -> list[int]:
-    tokens = [tokens] if isinstance(tokens, str | int) else tokens
-    return [id_ for token in tokens for id_ in embeddings.find(token)]
 
 
 def _read_domains(model: Model, data: Mapping[str, PathLike]) -> dict[str, Domain]:

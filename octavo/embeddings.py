@@ -1,0 +1,50 @@
+"""`octavo.plot_embeddings` and `octavo.neighbours`"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lm_core.errors import require
+from lm_core.paths import PathLike
+from mlp_lm import embedding_plot
+from mlp_lm.embeddings import Embeddings, Neighbour
+from octavo.model import Model, open_with_title
+from octavo.outputs import OutputFile
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Tokens = str | int | Sequence[str | int]
+
+
+def neighbours(model: Model | PathLike, tokens: Tokens, *, count: int = 10) -> dict[str, list[Neighbour]]:
+    """For each token, given as text or as an id, the `count` others whose embeddings point most nearly its way."""
+    embeddings = Embeddings(open_with_title(model)[0])
+    return {embeddings.labels[token]: embeddings.nearest(token, count) for token in _find(embeddings, tokens)}
+
+
+def plot_embeddings(
+    model: Model | PathLike,
+    out: PathLike | None = None,
+    *,
+    dims: Sequence[int] | None = None,
+    near: Tokens = (),
+    count: int = 10,
+    max_labels: int = embedding_plot.MAX_LABELS,
+    title: str | None = None,
+) -> "Figure":
+    """Plots two `dims` of the embeddings, or their principal components, and marks `near` with its neighbours."""
+    require(max_labels >= 0, f"max_labels must be 0 or more, not {max_labels}.")
+    file = None if out is None else OutputFile(out, "embeddings.png", embedding_plot.FORMATS, embedding_plot.CREATOR)
+    model, title = open_with_title(model, title)
+    embeddings = Embeddings(model)
+    marked = _find(embeddings, near)
+    marked += [neighbour.id for token in marked for neighbour in embeddings.nearest(token, count)]
+    figure = embedding_plot.draw(embeddings.project(dims), embeddings.labels, title, marked, max_labels)
+    if file:
+        file.write(embedding_plot.render(figure, file.suffix))
+    return figure
+
+
+def _find(embeddings: Embeddings, tokens: Tokens) -> list[int]:
+    tokens = [tokens] if isinstance(tokens, str | int) else tokens
+    return [id_ for token in tokens for id_ in embeddings.find(token)]
