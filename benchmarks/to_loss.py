@@ -20,8 +20,9 @@ from benchmarks.train import time_transformers
 from lm_core.training.optimizer import make_schedule
 from octavo.config_files import override
 
-LENGTHS = 24
+LENGTHS = 48
 """Octavo's runs are multiples of this share of the config's steps."""
+USUAL_ADAMW = {"optimizer.beta1": 0.9, "optimizer.beta2": 0.95, "optimizer.weight_decay": 0.1, "optimizer.clip_norm": 1}
 
 
 def train_octavo(config: octavo.Config, empty_caches: bool = False) -> tuple[float, float]:
@@ -48,24 +49,25 @@ def runs_an_hour(train: functools.partial[tuple[float, float]]) -> float:
 
 
 def main(
-    config: str = "moe", learning_rates: tuple[float, ...] = (1e-3, 2e-3, 4e-3), shortest: int = 12, rounds: int = 3
+    config: str = "moe", learning_rates: tuple[float, ...] = (1e-3, 2e-3, 4e-3), shortest: int = 19, rounds: int = 3
 ) -> None:
     """Times both to the same loss.
 
     Args:
         config: A file or a bundled name, with a plain Mixtral and one source of text.
         learning_rates: Those that transformers tries.
-        shortest: The first run that Octavo tries, in 24ths of the config's steps.
+        shortest: The first run that Octavo tries, in 48ths of the config's steps.
         rounds: Turns that each contender takes.
     """
     ours = octavo.load_config(config)
-    brief = override(ours, {"steps": 31})
+    theirs = override(ours, USUAL_ADAMW)
+    brief = override(theirs, {"steps": 31})
     setting = max(peer.cpu_settings(), key=lambda setting: in_a_process(time_transformers, brief, setting))
     peers, losses = {}, {}
     for rate in learning_rates:
         schedule = make_schedule(override(ours, {"optimizer.learning_rate": rate}).optimizer, ours.steps)
         peers[rate] = functools.partial(
-            train_transformers, ours, setting, jax.vmap(schedule)(np.arange(ours.steps)).tolist()
+            train_transformers, theirs, setting, jax.vmap(schedule)(np.arange(ours.steps)).tolist()
         )
         seconds, losses[rate] = in_a_process(peers[rate])
         print(f"{setting} at {rate}: {losses[rate]:.4f} after {ours.steps} steps, {seconds:.1f} s", flush=True)

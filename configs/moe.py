@@ -9,7 +9,18 @@ def get_config() -> Config:
             dim=96, num_layers=3, num_heads=4, num_kv_heads=2, expert_dim=128, num_experts=8, top_k=2
         ),
         data=DataConfig(path="builtin:python", format="text", tokenizer="bpe", vocab_size=1024, seq_len=128),
-        optimizer=OptimizerConfig(name="muon", learning_rate=8e-3, schedule="step", warmup=0.02, weight_decay=0.1),
+        optimizer=OptimizerConfig(
+            name="muon",
+            learning_rate=8e-3,
+            embedding_scale=4,
+            schedule="step",
+            warmup=0.02,
+            clip_norm=0.25,
+            beta1=0.7,
+            beta2=0.99,
+            muon_momentum=0.9,
+            muon_iterations=3,
+        ),
         steps=1200,
         batch_size=16,
     )

@@ -12,8 +12,10 @@ import timeit
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from lm_core.devices import cores
 from lm_core.paths import cache_folder
 from lm_core.precision import contract
 
@@ -40,6 +42,11 @@ def peak_flops(dtype: DTypeLike) -> float:
     return published_peak(jax.local_devices()[0].device_kind, dtype) or _measured_peak(jnp.dtype(dtype))
 
 
+def mesh_peak_flops(mesh: Mesh, dtype: DTypeLike) -> float:
+    """A host's CPU counts once, however many devices it stands for."""
+    return peak_flops(dtype) * (jax.process_count() if jax.default_backend() == "cpu" else mesh.size)
+
+
 def published_peak(device_kind: str, dtype: DTypeLike) -> float | None:
     """None for an unknown device, for a part of one (MIG), and for float32, which takes several passes."""
     if jnp.dtype(dtype).itemsize != 2 or "MIG" in device_kind:
@@ -50,21 +57,20 @@ def published_peak(device_kind: str, dtype: DTypeLike) -> float | None:
 @functools.cache
 def _measured_peak(dtype: np.dtype) -> float:
     device = jax.local_devices()[0]
-    machine = platform.node(), device.device_kind, _cores(), jax.__version__, dtype.name
+    machine = platform.node(), device.device_kind, cores(), jax.__version__, dtype.name
     path = cache_folder("peaks") / hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
         partial.write_text(str(_time_matmul(dtype)))
         partial.replace(path)
-    # Simulated devices share one processor.
-    return float(path.read_text()) / (jax.local_device_count() if device.platform == "cpu" else 1)
+    return float(path.read_text())
 
 
 def _time_matmul(dtype: np.dtype) -> float:
     """The best of several tries. A CPU is timed by its cores' own clocks, which stop while other programs run."""
     on_cpu = jax.default_backend() == "cpu"
-    size, clock = (1024, lambda: time.process_time() / _cores()) if on_cpu else (8192, time.perf_counter)
+    size, clock = (1024, lambda: time.process_time() / cores()) if on_cpu else (8192, time.perf_counter)
     with jax.set_mesh(None):
         a, b = map(jnp.asarray, np.random.default_rng(0).random((2, size, size), np.float32).astype(dtype))
         multiply = jax.jit(functools.partial(contract, "ri,oi->ro"))
@@ -76,7 +82,3 @@ def return_free_memory() -> None:
     """Compiling leaves hundreds of megabytes in small free blocks, which glibc keeps and arrays cannot use."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

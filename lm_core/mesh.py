@@ -34,6 +34,13 @@ def split_rows(x: Shaped[Array, "batch *rest"]) -> Shaped[Array, "batch *rest"]:
     return jax.lax.with_sharding_constraint(x, ROWS) if device_count() > 1 else x
 
 
+def share_among_copies(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Where every device holds all of a stack of experts, each computes only its share of `x`."""
+    copies = axis_size("data")
+    divides = x.ndim == 3 and 1 < copies == device_count() and len(x) % copies == 0
+    return jax.lax.with_sharding_constraint(x, P("data")) if divides else x
+
+
 def on_each_device(function: Callable[..., Any], *in_specs: PyTree[P]) -> Callable[..., Any]:
     """Runs `function` on each device's own part of its arguments. Its result is split by rows."""
     if device_count() == 1:

@@ -83,6 +83,11 @@ def sum_of_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) 
     is_worth_it = a.dtype != jnp.float32 or not 2**13 < rows * max(m, n) < 2**18
     if jax.default_backend() != "cpu" or not is_worth_it:
         return contract("rm,rn->mn", a, b)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size > 1 and not mesh.manual_axes and rows % mesh.size == 0:  # The compiler would gather the rows.
+        split = jax.P(mesh.axis_names)
+        parts = jax.shard_map(lambda a, b: sum_of_outer_products(a, b)[None], in_specs=split, out_specs=split)
+        return parts(a, b).sum(axis=0)
     if rows * n + m * n < rows * m:
         return _transposed_copy(jax.lax.optimization_barrier(sum_of_outer_products(b, a)))
     return contract("mr,rn->mn", _transposed_copy(a), b)

@@ -18,6 +18,7 @@ from octavo.evaluation import evaluate
 from octavo.exporting import export
 from octavo.model import Model, load
 from octavo.preparation import prepare
+from octavo.process import speed_up
 from octavo.routing import routing_report
 from octavo.sizing import dry_run
 from octavo.sweeps.running import sweep
@@ -52,6 +53,7 @@ __all__ = [
     "prepare",
     "routing_report",
     "save_comparison",
+    "speed_up",
     "sweep",
     "train",
 ]

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS
 from lm_core.data.tokenizer import Tokenizer
+from lm_core.devices import whole_devices
 from lm_core.loss import chunk_tokens
 from lm_core.model import Mode
 from lm_core.paths import PathLike
@@ -58,7 +59,7 @@ def dry_run(config: Config | PathLike, devices: int | None = None) -> Sizes:
     vocab_size, notes = _vocabulary(config)
     config = dataclasses.replace(config, model=config.model.resolve(vocab_size, config.data.seq_len))
     model, given = config.model, config.mesh.given
-    needed, here = math.prod(given.values()), jax.device_count()
+    needed, here = math.prod(given.values()), len(whole_devices())
     mesh = config.mesh.abstract(model, devices or (here if here % needed == 0 and len(given) < 3 else needed))
     if mesh.size != here:
         notes.append(f"The mesh is not this machine's, so the figures are for {mesh.size} accelerators.")

@@ -27,6 +27,7 @@ CHECK_SHAPES_IN = [
 ]
 jaxtyping.install_import_hook(CHECK_SHAPES_IN, "beartype.beartype")
 
+import jax  # noqa: E402
 import pytest  # noqa: E402
 
 import octavo  # noqa: E402
@@ -68,6 +69,8 @@ def moe_run(text_file, tmp_path_factory):
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `octavo ARGUMENTS` in this process, and returns its exit status, output and errors."""
+
+    jax.devices()  # Once JAX has started, a command leaves this process's devices as they are.
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["octavo", *map(str, arguments)])

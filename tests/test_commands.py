@@ -53,6 +53,8 @@ def test_eval_and_sample_print_what_the_api_returns(command, mlp_run):
         (["train", "--config=moe", "--config.model.top_k=9"], "cannot exceed"),
         (["train", "--config=moe", "--config.data.path=[bold]nowhere.txt"], "[bold]nowhere.txt"),
         (["sample", "--model=nowhere"], "nowhere"),
+        (["sample", "--model=nowhere", "--seq_len=9"], "--seq_len"),
+        (["eval", "--model=nowhere", "--format=csv"], "say how to read --data"),
     ],
 )
 def test_a_mistake_exits_with_2_and_leaves_nothing(command, arguments, message, tmp_path, monkeypatch):

@@ -139,6 +139,9 @@ def what_travels():
     assert {(8, 48, 32), (8, 32, 48), (32, 32), (50, 32)} <= collectives["all-gather"]
     assert not tokens_gathered(collectives)
 
+    _, collectives = compiled_step(MeshConfig(data=8))
+    assert collectives["all-gather"] == {(8, 48, 32), (8, 32, 48)}  # Each copy orthogonalises one expert.
+
     _, collectives = compiled_step(MIXED)
     assert {shape[0] for shape in experts_moved(collectives)} == {4}
     assert tokens_gathered(collectives) == {(2 * LENGTH, 32), (2 * LENGTH, 2)}

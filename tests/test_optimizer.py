@@ -42,15 +42,24 @@ def test_adamw_first_moves_each_weight_by_the_rate():
     assert_close(update["w"], np.array([[-0.15, 0.05]]))
 
 
-def test_muon_orthogonalises_each_expert_and_leaves_tables_to_adam():
+@pytest.mark.parametrize("iterations", [3, 5])
+def test_muon_orthogonalises_each_expert_and_leaves_tables_to_adam(iterations):
     rng = np.random.default_rng(0)
     table = jnp.asarray(rng.normal(size=(8, 32)), jnp.float32)
     stack = jnp.asarray(rng.normal(size=(3, 8, 32)) * np.array([1, 0.1, 10])[:, None, None], jnp.float32)
     gradients = {"embedding": table, "head": table, "layer": {"gate": stack, "router": {"weight": table}}}
-    update = first_update(gradients, gradients, name="muon", learning_rate=1, clip_norm=None)
+    update = first_update(
+        gradients, gradients, name="muon", learning_rate=1, clip_norm=None, muon_iterations=iterations
+    )
     for moved, gradient in zip(update["layer"]["gate"], stack, strict=True):
         left, _, right = np.linalg.svd(gradient, full_matrices=False)
         assert np.sum(-moved * (left @ right)) / np.linalg.norm(moved) / 8**0.5 > 0.97
         assert np.std(moved) == pytest.approx(0.2, rel=0.25)
     for moved in (update["embedding"], update["head"], update["layer"]["router"]["weight"]):
         assert_close(moved / np.abs(moved).mean(), -np.sign(table), 1e-3)
+
+
+def test_the_embedding_has_a_rate_of_its_own():
+    ones = {"embedding": jnp.ones((1, 1)), "head": jnp.ones((1, 1))}
+    update = first_update(ones, ones, name="sgd", learning_rate=0.1, clip_norm=None, embedding_scale=4)
+    assert_close(update, {"embedding": np.array([[-0.4]]), "head": np.array([[-0.1]])})

@@ -263,15 +263,16 @@ def test_the_commit_is_that_of_the_code(tmp_path, monkeypatch):
     assert run_folder.git_state()["git_commit"] is None
 
 
-def test_the_stored_run_of_format_1_opens_and_resumes(tmp_path):
-    """Never make this example again: it stands for the runs that users already have."""
-    folder = as_folder(shutil.copytree(ROOT / "tests/stored/run-v1", tmp_path / "run"))
+@pytest.mark.parametrize(("name", "stored", "final"), [("run-v1", 2.13243, 2.07580), ("run-v1-muon", 2.11603, 2.09445)])
+def test_the_stored_runs_of_format_1_open_and_resume(tmp_path, name, stored, final):
+    """Never make these examples again: they stand for the runs that users already have."""
+    folder = as_folder(shutil.copytree(ROOT / "tests/stored" / name, tmp_path / "run"))
     config = override(octavo.load(folder).run.config, {"data.path": ROOT / "tests/stored/run-v1.txt"})
     octavo.train(config, folder)
     losses = {r["step"]: r["validation/loss"] for r in read_metrics(folder) if "validation/loss" in r}
-    assert losses == pytest.approx({10: 2.13243, 20: 2.07580}, abs=1e-3)
+    assert losses == pytest.approx({10: stored, 20: final}, abs=1e-3)
     earlier = octavo.evaluate(octavo.load(folder, step=10), "validation")["validation"]
-    assert earlier.loss == pytest.approx(2.13243, abs=1e-4)
+    assert earlier.loss == pytest.approx(stored, abs=1e-4)
 
 
 def test_more_steps_never_replace_final_weights_that_lost_their_optimizer(finished, names_file):

@@ -114,7 +114,7 @@ def test_samples_embeddings_and_a_trace_are_written_and_change_no_weight(mlp_run
     drawn = model.sample(num_samples=8, max_tokens=32, temperature=0.8).samples
     assert records[-1]["samples"] == [sample.text for sample in drawn]
     flops = records[-1]["tokens_per_second"] * model.config.flops_per_token(1)
-    assert records[-1]["mfu"] == pytest.approx(flops / peak_flops("float32") / model.mesh.size)
+    assert records[-1]["mfu"] == pytest.approx(flops / peak_flops("float32"))
     vectors = np.loadtxt(tmp_path / "projector/vectors.tsv")
     np.testing.assert_allclose(vectors, model.variables["params"]["embedding"], rtol=1e-3)
     assert (tmp_path / "projector/tokens.tsv").read_text().split()[:3] == ["<|endoftext|>", "a", "b"]

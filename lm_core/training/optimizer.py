@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from optax.contrib import MuonDimensionNumbers
 
 from lm_core.errors import require
+from lm_core.mesh import share_among_copies
 from lm_core.settings import Settings
 
 NOT_FOR_MUON = {"embedding", "head", "router"}
@@ -22,6 +23,8 @@ class OptimizerConfig(Settings):
     """Muon updates the hidden matrices, and leaves embeddings, the head, routers and norms to AdamW."""
     learning_rate: float = 1e-3
     """The peak rate. Muon's updates are scaled to the size of AdamW's, so both share it."""
+    embedding_scale: float = 1.0
+    """The embedding's rate, as a multiple of `learning_rate`."""
     schedule: Literal["step", "cosine", "wsd"] = "step"
     """After warm-up: step decay, a cosine, or stable and then a linear decay."""
     warmup: float = 0.0
@@ -46,10 +49,12 @@ class OptimizerConfig(Settings):
     """AdamW's memory of squared gradients."""
     muon_momentum: float = 0.95
     """Muon's momentum."""
+    muon_iterations: int = 5
+    """Newton-Schulz iterations, which are nearly all of Muon's cost. Small matrices do as well with 3."""
 
     def validate(self) -> None:
-        self.require_positive("clip_norm", "cooldown")
-        self.require_nonnegative("learning_rate", "weight_decay")
+        self.require_positive("clip_norm", "cooldown", "muon_iterations")
+        self.require_nonnegative("learning_rate", "embedding_scale", "weight_decay")
         require((self.max_rate or 0) >= 0, f"optimizer.max_rate must be 0 or more, not {self.max_rate}.")
         for name in ("warmup", "decay", "cooldown", "final_scale"):
             require(0 <= getattr(self, name) <= 1, f"optimizer.{name} is a fraction, from 0 to 1.")
@@ -94,17 +99,8 @@ def make_optimizer(config: OptimizerConfig, steps: int, rates: Rates | None = No
     elif config.name == "adamw":
         direction = optax.scale_by_adam(config.beta1, config.beta2)
     else:
-        # Rate 1 and a flipped sign leave the bare direction, so all three share the decay and the schedule below.
-        muon = optax.contrib.muon(
-            learning_rate=1.0,
-            beta=config.muon_momentum,
-            adam_b1=config.beta1,
-            adam_b2=config.beta2,
-            muon_weight_dimension_numbers=_hidden_matrices,
-            consistent_rms=0.2,
-        )
-        direction = optax.chain(muon, optax.scale(-1.0))
-    return optax.chain(
+        direction = _muon(config)
+    optimizer = optax.chain(
         _clip(config.clip_norm) if config.clip_norm else optax.identity(),
         direction,
         optax.add_decayed_weights(
@@ -112,6 +108,7 @@ def make_optimizer(config: OptimizerConfig, steps: int, rates: Rates | None = No
         ),
         optax.scale_by_learning_rate(make_schedule(config, steps, rates)),
     )
+    return _scale_embedding(optimizer, config.embedding_scale)
 
 
 def _clip(max_norm: float) -> optax.GradientTransformation:
@@ -119,6 +116,22 @@ def _clip(max_norm: float) -> optax.GradientTransformation:
     return optax.stateless(
         lambda gradients, _: optax.tree.scale(jnp.minimum(1, max_norm / optax.tree.norm(gradients)), gradients)
     )
+
+
+def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
+    """Rate 1 and a flipped sign leave the bare direction, so that all optimizers share the decay and the schedule."""
+    muon = optax.contrib.muon(
+        learning_rate=1.0,
+        ns_steps=config.muon_iterations,
+        # A tighter bound on the singular values, so that the small ones have less far to go.
+        preconditioning="schatten" if config.muon_iterations < 5 else "frobenius",
+        beta=config.muon_momentum,
+        adam_b1=config.beta1,
+        adam_b2=config.beta2,
+        muon_weight_dimension_numbers=_hidden_matrices,
+        consistent_rms=0.2,
+    )
+    return optax.chain(muon, optax.stateless_with_tree_map(lambda update, _: -share_among_copies(update)))
 
 
 def _hidden_matrices(params: PyTree[Array]) -> PyTree[MuonDimensionNumbers | None]:
@@ -130,3 +143,13 @@ def _hidden_matrices(params: PyTree[Array]) -> PyTree[MuonDimensionNumbers | Non
         return MuonDimensionNumbers(reduction_axis=param.ndim - 1, output_axis=param.ndim - 2)
 
     return jax.tree.map_with_path(axes, params)
+
+
+def _scale_embedding(optimizer: optax.GradientTransformation, scale: float) -> optax.GradientTransformation:
+    """Around the chain and not in it, where a link would change the state that checkpoints hold."""
+
+    def update(gradients: PyTree[Array], state: optax.OptState, params: PyTree[Array] = None) -> PyTree[Array]:
+        updates, state = optimizer.update(gradients, state, params)
+        return {name: scale * part if name == "embedding" else part for name, part in updates.items()}, state  # type: ignore[union-attr]
+
+    return optimizer if scale == 1 else optax.GradientTransformation(optimizer.init, update)

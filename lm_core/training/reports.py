@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from lm_core import hosts
 from lm_core.data.spelling import label
-from lm_core.hardware import peak_flops
+from lm_core.hardware import mesh_peak_flops
 from lm_core.mesh import fetch
 from lm_core.model import Variables
 from lm_core.placement import abstract_variables, shardings
@@ -45,11 +45,13 @@ class Reports:
         self._warnings: set[str] = set()
         self._rehearsal: Future[None] | None = None
         # Where this is measured, it must be while nothing else runs.
-        self._peak_flops = peak_flops(plan.config.model.compute_dtype) * plan.mesh.size
+        self._peak_flops = mesh_peak_flops(plan.mesh, plan.config.model.compute_dtype)
 
     def model(self, variables: Variables) -> Trained:
-        plan = self._plan
-        return Trained(plan.config.model, variables, plan.corpus.tokenizer, plan.mesh, plan.config.data.seq_len)
+        config, mesh = self._config, self._plan.report_mesh
+        if variables and mesh != self._plan.mesh:
+            variables = jax.device_put(variables, shardings(abstract_variables(config.model, mesh)))
+        return Trained(config.model, variables, self._plan.corpus.tokenizer, mesh, config.data.seq_len)
 
     def rehearse(self, state: TrainState, thread: ThreadPoolExecutor) -> None:
         """Runs a little of each report, which compiles it and shows that a batch of it fits in memory.

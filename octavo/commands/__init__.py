@@ -6,7 +6,6 @@ import os
 import sys
 
 from lm_core.errors import Diverged, UserError, require, suggest
-from lm_core.paths import cache_folder
 
 COMMANDS = {
     "train": "Train a model, or resume its run.",
@@ -58,13 +57,11 @@ def _run(command: str, arguments: list[str]) -> None:
     import jax
 
     from octavo.commands import terminal
+    from octavo.process import speed_up
 
     terminal.show_logs()
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     try:
+        speed_up()
         require(command in COMMANDS, f"No command {command!r}. {suggest(command, COMMANDS)}")
         importlib.import_module(f"{__name__}.{command}").main(arguments)
     except (UserError, Diverged) as error:

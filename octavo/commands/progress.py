@@ -10,6 +10,7 @@ from rich import progress
 
 from lm_core import hosts
 from lm_core.config import Config
+from lm_core.devices import whole_devices
 from octavo.commands import terminal
 from octavo.commands.signals import StopOnSignal
 
@@ -44,7 +45,7 @@ class TrainingDisplay(StopOnSignal):
         if step >= config.steps:
             terminal.say(f"This run has finished its {step:,} steps.")
             return
-        devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+        devices = f"{len(whole_devices())} x {jax.devices()[0].device_kind}"
         terminal.say(f"{f'Resuming after step {step:,}' if step else 'Training'} on {devices} in {config.model.dtype}.")
         self.bar.start()
 

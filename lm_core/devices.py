@@ -1,0 +1,40 @@
+"""The devices to compute on, and a CPU that trains as two.
+
+XLA spreads each operation over a CPU's cores, which then wait for each other and for each other's caches thousands of
+times a step. As two devices, each half keeps to its own part of the batch and of the weights.
+"""
+
+import contextlib
+import os
+from typing import Any
+
+import jax
+
+from lm_core.errors import UserError
+from lm_core.hosts import find_cluster
+
+_has_split = False
+
+
+def split_cpu() -> None:
+    """Does nothing once JAX has started, in a cluster, or where the user has chosen a number of devices."""
+    global _has_split
+    is_chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
+    # A cluster that is described wrongly is refused where it is joined.
+    with contextlib.suppress(RuntimeError, UserError):
+        if cores() > 1 and not is_chosen and not jax.distributed.is_initialized() and not find_cluster():
+            jax.config.update("jax_num_cpu_devices", 2)
+            _has_split = True
+
+
+def is_split() -> bool:
+    return _has_split and jax.default_backend() == "cpu"
+
+
+def whole_devices() -> list[Any]:
+    """Every host's devices. A split CPU counts once: either half alone uses all of its cores."""
+    return jax.devices()[:1] if is_split() else jax.devices()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
