@@ -1,5 +1,6 @@
 """Runs contenders in turn, each in a process of its own, and prints their medians and ratios."""
 
+import contextlib
 import multiprocessing
 import os
 import resource
@@ -8,10 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from unittest import mock
 
 import octavo
 
@@ -74,13 +76,20 @@ def in_a_process(function: Callable[..., T], *arguments: Any) -> T:
         return process.submit(function, *arguments).result()
 
 
+@contextlib.contextmanager
+def caches(*, empty: bool) -> Iterator[None]:
+    """The commands that run inside share new caches, or else use the user's."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+        if empty:
+            os.environ["OCTAVO_CACHE"] = folder
+        yield
+
+
 def run_command(*arguments: str, empty_caches: bool = False) -> float:
     """The seconds that `octavo ARGUMENTS` takes."""
-    with tempfile.TemporaryDirectory() as cache:
-        environment = {**os.environ, "OCTAVO_CACHE": cache} if empty_caches else None
+    with caches(empty=empty_caches):
         started = time.perf_counter()
-        command = [sys.executable, "-m", "octavo", *arguments]
-        finished = subprocess.run(command, capture_output=True, text=True, env=environment)
+        finished = subprocess.run([sys.executable, "-m", "octavo", *arguments], capture_output=True, text=True)
         if finished.returncode:
             raise RuntimeError(finished.stderr)
         return time.perf_counter() - started

@@ -3,14 +3,13 @@
 import functools
 import itertools
 import json
-import os
 import tempfile
 import time
 from pathlib import Path
 
 import tyro
 
-from benchmarks.harness import print_ratio, race, run_command
+from benchmarks.harness import caches, print_ratio, race, run_command
 from lm_core.data.builtin import python_modules
 
 DOCUMENT = 3000
@@ -30,14 +29,9 @@ def write_corpus(path: Path, text: str, megabytes: int) -> int:
     return size
 
 
-def seconds_for(folder: Path, *arguments: str) -> float:
-    os.environ["OCTAVO_CACHE"] = str(folder / "cache")
-    return run_command(*arguments)
-
-
 def time_prepare(path: Path, size: int, flags: tuple[str, ...]) -> float:
     """The whole command: start-up, hashing, learning the vocabulary, splitting, encoding and writing."""
-    return size / 1e6 / seconds_for(path.parent, "prepare", f"--input={path}", f"--out={path.with_suffix('')}", *flags)
+    return size / 1e6 / run_command("prepare", f"--input={path}", f"--out={path.with_suffix('')}", *flags)
 
 
 def time_library(path: Path, method: str, documents: int) -> float:
@@ -57,7 +51,7 @@ def time_library(path: Path, method: str, documents: int) -> float:
 def time_first_step(corpus: Path) -> float:
     with tempfile.TemporaryDirectory() as run:
         flags = "--config=mlp", "--config.steps=1", "--config.eval_tokens=256", f"--config.data.path={corpus}"
-        return seconds_for(corpus.parent, "train", *flags, f"--workdir={run}")
+        return run_command("train", *flags, f"--workdir={run}")
 
 
 def main(
@@ -71,7 +65,7 @@ def main(
     """The text is Python's standard library, unless `texts` names files. Each size is prepared once."""
     text = "".join([path.read_text("utf-8-sig") for path in texts] or python_modules())
     flags = f"--tokenizer={tokenizer}", f"--vocab_size={vocab_size}"
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, caches(empty=True):
         paths = {f"{size:,} MB": (Path(folder, f"{size}.jsonl"), size) for size in (1, *megabytes)}
         ours = {
             f"octavo, {name}": functools.partial(time_prepare, path, write_corpus(path, text, size), flags)

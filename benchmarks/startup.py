@@ -1,6 +1,5 @@
 """How long a user waits before anything happens: for each command's help, and for the first step of a run."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import time
 
 import tyro
 
-from benchmarks.harness import run_command
+from benchmarks.harness import caches, run_command
 from octavo.commands import COMMANDS
 
 
@@ -28,8 +27,7 @@ def main(config: str = "moe", rounds: int = 3) -> None:
     """Prints medians in seconds."""
     for command in sorted(COMMANDS.keys() - {"lm_eval"}):  # Its help is the harness's own.
         print(f"{command} --help: {statistics.median(run_command(command, '--help') for _ in range(rounds)):.2f}")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["OCTAVO_CACHE"] = cache
+    with caches(empty=True):
         print(f"first step of {config}, empty caches, once: {first_step(config):.1f}")
         print(f"first step of {config}, repeated: {statistics.median(first_step(config) for _ in range(rounds)):.1f}")
 

@@ -2,21 +2,18 @@
 
 import functools
 import itertools
-import os
 import tempfile
 
 import tyro
 
-from benchmarks.harness import print_ratio, race, run_command
+from benchmarks.harness import caches, print_ratio, race, run_command
 
 GRID = {"optimizer.learning_rate": (0.003, 0.01), "model.hidden_dim": (100, 200), "seed": (0, 1, 2)}
 TRIALS = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
 
 
 def time_commands(commands: list[list[str]], config: str, warm: bool) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        if not warm:
-            os.environ["OCTAVO_CACHE"] = f"{folder}/cache"  # Each contender has a process of its own.
+    with tempfile.TemporaryDirectory() as folder, caches(empty=not warm):
         seconds = sum(
             run_command(*command, f"--config={config}", f"--workdir={folder}/{number}")
             for number, command in enumerate(commands)

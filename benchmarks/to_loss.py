@@ -2,6 +2,8 @@
 
 The loss to reach is transformers' after the config's steps, at the best of several learning rates. Both sides follow
 the config's schedule to its end, so Octavo gets the shortest run that reaches it. Times are of whole processes.
+
+The config's betas, clipping and weight decay are tuned for its own optimizer, so AdamW gets its usual ones.
 """
 
 import functools
@@ -21,7 +23,7 @@ from lm_core.training.optimizer import make_schedule
 from octavo.config_files import override
 
 LENGTHS = 48
-"""Octavo's runs are multiples of this share of the config's steps."""
+"""Octavo tries this many lengths of run, evenly spaced up to the config's steps."""
 USUAL_ADAMW = {"optimizer.beta1": 0.9, "optimizer.beta2": 0.95, "optimizer.weight_decay": 0.1, "optimizer.clip_norm": 1}
 
 

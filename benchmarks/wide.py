@@ -42,15 +42,21 @@ def command(*arguments: str) -> str:
     return f"{run_command(*arguments):.1f} s, {resident_peak() / 1e6:,.0f} MB"
 
 
-def commands(folder: Path) -> dict[str, tuple[str, ...]]:
-    """On a briefly trained `moe` config, and on the standard library's source."""
+def write_source_code(folder: Path, megabytes: float) -> Path:
+    """Packages of the standard library, which `builtin:python` leaves out."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-r]*/**/*.py")) * 3
     text = b"".join(file.read_bytes() for file in files).decode("ascii", "ignore")
+    (path := folder / f"{megabytes}.txt").write_text(text[: int(megabytes * 1e6)])
+    return path
+
+
+def commands(folder: Path) -> dict[str, tuple[str, ...]]:
+    """On a briefly trained `moe` config, and on the standard library's source."""
     model = f"--model={folder}/run"
     cases: dict[str, tuple[str, ...]] = {}
     run_command("train", "--config=moe", "--config.steps=20", f"--workdir={folder}/run")
     for megabytes in (0.1, 1, 10):
-        (path := folder / f"{megabytes}.txt").write_text(text[: int(megabytes * 1e6)])
+        path = write_source_code(folder, megabytes)
         cases[f"routing, {megabytes} MB"] = "routing", model, "--data", f"code={path}", f"--out={folder}/{megabytes}"
         if megabytes < 10:
             cases[f"eval, {megabytes} MB"] = "eval", model, f"--data={path}"
@@ -61,6 +67,13 @@ def commands(folder: Path) -> dict[str, tuple[str, ...]]:
             f"--num_samples={count}",
             f"--max_tokens={length}",
         )
+    cases["sample, 1,000 after a prompt of 1,000 characters"] = (
+        "sample",
+        model,
+        f"--prompt={path.read_text()[:1000]}",
+        "--num_samples=1000",
+        "--max_tokens=10",
+    )
     cases["export"] = "export", model, f"--out={folder}/exported"
     cases["embeddings"] = "embeddings", model, f"--out={folder}/embeddings.png"
     cases["compare"] = "compare", f"{folder}/run", f"--out={folder}/compared"
@@ -79,7 +92,7 @@ def main(training: bool = False) -> None:
         else:
             cases = {name: functools.partial(command, *flags) for name, flags in commands(Path(folder)).items()}
         for name, case in cases.items():
-            print(f"{name:<36}{in_a_process(case)}", flush=True)
+            print(f"{name:<52}{in_a_process(case)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ def get_config() -> Config:
             dim=96, num_layers=3, num_heads=4, num_kv_heads=2, expert_dim=128, num_experts=8, top_k=2
         ),
         data=DataConfig(path="builtin:python", format="text", tokenizer="bpe", vocab_size=1024, seq_len=128),
+        # Tuned as a whole, for Muon. With another optimizer, start from a new `OptimizerConfig`.
         optimizer=OptimizerConfig(
             name="muon",
             learning_rate=8e-3,

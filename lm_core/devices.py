@@ -13,27 +13,27 @@ import jax
 from lm_core.errors import UserError
 from lm_core.hosts import find_cluster
 
-_has_split = False
+_is_halved = False
 
 
-def split_cpu() -> None:
+def halve_cpu() -> None:
     """Does nothing once JAX has started, in a cluster, or where the user has chosen a number of devices."""
-    global _has_split
+    global _is_halved
     is_chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
     # A cluster that is described wrongly is refused where it is joined.
     with contextlib.suppress(RuntimeError, UserError):
         if cores() > 1 and not is_chosen and not jax.distributed.is_initialized() and not find_cluster():
             jax.config.update("jax_num_cpu_devices", 2)
-            _has_split = True
+            _is_halved = True
 
 
-def is_split() -> bool:
-    return _has_split and jax.default_backend() == "cpu"
+def cpu_is_halved() -> bool:
+    return _is_halved and jax.default_backend() == "cpu" and jax.device_count() == jax.local_device_count() == 2
 
 
 def whole_devices() -> list[Any]:
-    """Every host's devices. A split CPU counts once: either half alone uses all of its cores."""
-    return jax.devices()[:1] if is_split() else jax.devices()
+    """Every host's devices. A halved CPU counts once: either half alone uses all of its cores."""
+    return jax.devices()[:1] if cpu_is_halved() else jax.devices()
 
 
 def cores() -> int:

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import PyTree
 
-from lm_core.devices import is_split, whole_devices
+from lm_core.devices import cpu_is_halved, whole_devices
 from lm_core.errors import require
 from lm_core.mesh import AXES
 from lm_core.model import ModelConfig, Variables
@@ -21,11 +21,6 @@ from lm_core.settings import Settings
 
 MAX_DEFAULT_EXPERT = 8
 """The exchange's traffic and buffers grow with this axis, and 8 devices often share a host's fastest links."""
-MIN_SPLIT_FLOPS = 1e8
-"""In a smaller microbatch, the exchanges between a CPU's halves cost what they save."""
-MAX_SPLIT_WEIGHTS = 2**26
-"""A larger model's matmuls keep the cores busy anyway, and halves would only take more memory."""
-COPIED_WEIGHTS_PER_TOKEN = 1000
 _AUTO = (AxisType.Auto,) * len(AXES)
 
 
@@ -49,7 +44,7 @@ class MeshConfig(Settings):
 
     def sizes(self, model: ModelConfig, devices: int) -> tuple[int, ...]:
         """The size of each of `AXES` for this model on this many devices."""
-        limits, sizes = _largest_splits(model), self.given
+        limits, sizes = largest_splits(model), self.given
         for axis in sizes.keys() & limits.keys():
             require(
                 limits[axis] % sizes[axis] == 0,
@@ -69,26 +64,11 @@ class MeshConfig(Settings):
         return tuple(sizes[axis] for axis in AXES)
 
     def build(self, model: ModelConfig) -> Mesh:
-        return _arrange(whole_devices(), self.sizes(model, len(whole_devices())))
+        return arrange(whole_devices(), self.sizes(model, len(whole_devices())))
 
     def abstract(self, model: ModelConfig, devices: int) -> AbstractMesh:
         """A mesh without devices, to trace and lower for hardware that is not here."""
         return AbstractMesh(self.sizes(model, devices), AXES, axis_types=_AUTO)
-
-
-def halves_mesh(model: ModelConfig, rows: int, seq_len: int) -> Mesh | None:
-    """The two halves of a split CPU, if a microbatch of this many rows gains from them.
-
-    Each holds a copy of a small model, and half of every matrix of a larger one. Unlike half of the experts, that is
-    half of the work whatever the routing.
-    """
-    weights, tokens = sum(array.size for array in jax.tree.leaves(_declared_variables(model)[0])), rows * seq_len
-    gains = weights <= MAX_SPLIT_WEIGHTS and tokens * model.flops_per_token(seq_len) >= MIN_SPLIT_FLOPS
-    if not is_split() or rows % 2 or not gains:
-        return None
-    if weights < tokens * COPIED_WEIGHTS_PER_TOKEN:
-        return _arrange(jax.devices(), (2, 1, 1))
-    return _arrange(jax.devices(), (1, 2, 1)) if _largest_splits(model).get("fsdp", 1) % 2 == 0 else None
 
 
 def inference_mesh(model: ModelConfig) -> Mesh:
@@ -96,14 +76,14 @@ def inference_mesh(model: ModelConfig) -> Mesh:
 
     Three devices cannot share a width of 4,096. Each would hold a whole copy, so one stays idle and two hold halves.
     """
-    hosts = [whole_devices()] if is_split() else [jax.local_devices(host) for host in range(jax.process_count())]
+    hosts = [whole_devices()] if cpu_is_halved() else [jax.local_devices(host) for host in range(jax.process_count())]
     counts = range(1, min(map(len, hosts)) + 1)
     sizes = {count: MeshConfig().sizes(model, count * len(hosts)) for count in counts}
     best = max(counts, key=lambda count: (math.prod(sizes[count][1:]), count))
-    return _arrange([device for host in hosts for device in host[:best]], sizes[best])
+    return arrange([device for host in hosts for device in host[:best]], sizes[best])
 
 
-def _arrange(devices: Sequence[Any], sizes: tuple[int, ...]) -> Mesh:
+def arrange(devices: Sequence[Any], sizes: tuple[int, ...]) -> Mesh:
     """Gives the last axes the fastest links. `jax.make_mesh` would refuse several GPU hosts or TPU slices."""
     slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
     if slices == 1:
@@ -126,15 +106,15 @@ def divisors(number: int) -> list[int]:
 
 
 @functools.cache
-def _declared_variables(model: ModelConfig) -> tuple[Variables, PyTree[P]]:
+def declared_variables(model: ModelConfig) -> tuple[Variables, PyTree[P]]:
     with jax.set_mesh(None):
         boxed = jax.eval_shape(lambda: model.init(jax.random.key(0)))
         return nn.unbox(boxed), nn.get_partition_spec(boxed)
 
 
-def _largest_splits(model: ModelConfig) -> dict[str, int]:
+def largest_splits(model: ModelConfig) -> dict[str, int]:
     """For each axis that the model names, the largest size that divides everything split along it."""
-    shapes, specs = _declared_variables(model)
+    shapes, specs = declared_variables(model)
     limits: dict[str, int] = {}
     for array, spec in zip(jax.tree.leaves(shapes), jax.tree.leaves(specs), strict=True):
         for size, axis in zip(array.shape, spec, strict=False):
@@ -145,7 +125,7 @@ def _largest_splits(model: ModelConfig) -> dict[str, int]:
 
 def abstract_variables(model: ModelConfig, mesh: Mesh | AbstractMesh) -> Variables:
     """The shape, dtype and sharding of every variable, without making any."""
-    return jax.tree.map(lambda array, spec: placed(array, mesh, spec), *_declared_variables(model))
+    return jax.tree.map(lambda array, spec: placed(array, mesh, spec), *declared_variables(model))
 
 
 def placed(array: jax.ShapeDtypeStruct, mesh: Mesh | AbstractMesh, spec: P) -> jax.ShapeDtypeStruct:

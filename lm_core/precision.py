@@ -84,7 +84,8 @@ def sum_of_outer_products(a: Float[Array, "rows m"], b: Float[Array, "rows n"]) 
     if jax.default_backend() != "cpu" or not is_worth_it:
         return contract("rm,rn->mn", a, b)
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.size > 1 and not mesh.manual_axes and rows % mesh.size == 0:  # The compiler would gather the rows.
+    if mesh.size > 1 and not mesh.manual_axes and rows % mesh.size == 0:
+        # Each device transposes its own rows. The compiler would gather them all.
         split = jax.P(mesh.axis_names)
         parts = jax.shard_map(lambda a, b: sum_of_outer_products(a, b)[None], in_specs=split, out_specs=split)
         return parts(a, b).sum(axis=0)

@@ -18,9 +18,9 @@ from octavo.evaluation import evaluate
 from octavo.exporting import export
 from octavo.model import Model, load
 from octavo.preparation import prepare
-from octavo.process import speed_up
 from octavo.routing import routing_report
 from octavo.sizing import dry_run
+from octavo.speedups import speed_up
 from octavo.sweeps.running import sweep
 from octavo.sweeps.space import Range, Sweep
 from octavo.tasks import evaluate_tasks

@@ -30,6 +30,8 @@ def prepare(
     if "format" in settings:
         settings = {"force_format": True, **settings}
     config = dataclasses.replace(config, **settings)
-    if config.tokenizer == "word" and "vocab_size" in settings:
-        log.warning("vocab_size is for BPE. The word tokenizer keeps every word that occurs min_count times.")
+    if config.tokenizer != "bpe" and "vocab_size" in settings:
+        log.warning(
+            "vocab_size has no effect on the tokenizer %s: it is for bpe. For word, set min_count.", config.tokenizer
+        )
     return prepare_corpus(config, os.fspath(out) if out else None, on_progress)

@@ -16,6 +16,7 @@ from lm_core.devices import whole_devices
 from lm_core.loss import chunk_tokens
 from lm_core.model import Mode
 from lm_core.paths import PathLike
+from lm_core.training.halves import halves_mesh
 from lm_core.training.step import abstract_state
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
@@ -63,6 +64,8 @@ def dry_run(config: Config | PathLike, devices: int | None = None) -> Sizes:
     mesh = config.mesh.abstract(model, devices or (here if here % needed == 0 and len(given) < 3 else needed))
     if mesh.size != here:
         notes.append(f"The mesh is not this machine's, so the figures are for {mesh.size} accelerators.")
+    elif (halves := halves_mesh(config)) and halves.shape["data"] > 1:
+        notes.append("This CPU trains as two devices, each with a copy of the weights, optimizer and gradients.")
     if config.batch_size % (rows := mesh.size * config.microbatches):
         notes.append(f"To train on this mesh, batch_size={config.batch_size} must be a multiple of {rows}.")
 

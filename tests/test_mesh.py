@@ -107,7 +107,8 @@ def compiled_step(settings):
     config = config_of(WIDE, optimizer=OptimizerConfig(name="muon"))
     mesh = build(settings, WIDE)
     with jax.set_mesh(mesh):
-        step = jax.jit(functools.partial(train_step, config))
+        kept = shardings(abstract_state(config, mesh)), None
+        step = jax.jit(functools.partial(train_step, config), out_shardings=kept)
         compiled = step.lower(abstract_state(config, mesh), split_batch(random_batch(ROWS, LENGTH), mesh)).compile()
         state = initial_state(config, mesh) if settings.expert == 8 else None
     collectives = {}
@@ -180,7 +181,7 @@ def test_eval_and_sample_split_the_weights_on_an_awkward_number_of_devices(moe_r
 def test_inference_idles_devices_only_to_split_further(model, hosts, devices, sizes, monkeypatch):
     monkeypatch.setattr("jax.process_count", lambda: hosts)
     monkeypatch.setattr("jax.local_devices", lambda host=0: [host] * devices)
-    monkeypatch.setattr("lm_core.placement._arrange", lambda used, sizes: (used, sizes))
+    monkeypatch.setattr("lm_core.placement.arrange", lambda used, sizes: (used, sizes))
     used, chosen = inference_mesh(dataclasses.replace(model, dtype="float32"))
     assert chosen == sizes
     assert np.bincount(used).tolist() == [math.prod(sizes) // hosts] * hosts

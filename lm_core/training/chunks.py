@@ -76,9 +76,9 @@ class Chunks:
         self._config, self._corpus, self._layout, self._mesh = config, corpus, layout, mesh
         self._block_steps = max(1, BLOCK_TOKENS * mesh.size // config.tokens_per_step)
         self._reader = ThreadPoolExecutor(1)
-        self._blocks: dict[int, Future[Windows]] = {}
+        self._blocks: dict[int, Future[Windows]] = {0: self._reader.submit(self._read, 0)}
         self._dials = Dials.of(config)
-        block = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self._read(0))
+        block = jax.tree.map(lambda x: placed(x, mesh, x.sharding.spec), self._blocks[0].result())
         undialled = replace(config, seed=0, optimizer=replace(config.optimizer, learning_rate=0.0, weight_decay=0.0))
         self._compiled, self.zero_sums = _compile(undialled, layout, mesh, block)
 

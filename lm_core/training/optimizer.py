@@ -24,7 +24,7 @@ class OptimizerConfig(Settings):
     learning_rate: float = 1e-3
     """The peak rate. Muon's updates are scaled to the size of AdamW's, so both share it."""
     embedding_scale: float = 1.0
-    """The embedding's rate, as a multiple of `learning_rate`."""
+    """The embedding's rate, as a multiple of `learning_rate`. A tied head shares it."""
     schedule: Literal["step", "cosine", "wsd"] = "step"
     """After warm-up: step decay, a cosine, or stable and then a linear decay."""
     warmup: float = 0.0
@@ -50,7 +50,8 @@ class OptimizerConfig(Settings):
     muon_momentum: float = 0.95
     """Muon's momentum."""
     muon_iterations: int = 5
-    """Newton-Schulz iterations, which are nearly all of Muon's cost. Small matrices do as well with 3."""
+    """Newton-Schulz iterations, which are nearly all of Muon's cost. Small matrices do as well with 3.
+    Fewer than 5 start from the Schatten-4 norm, and not the Frobenius norm."""
 
     def validate(self) -> None:
         self.require_positive("clip_norm", "cooldown", "muon_iterations")

@@ -15,10 +15,10 @@ from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import require
 from lm_core.paths import is_bucket
-from lm_core.placement import halves_mesh
 from lm_core.runs.checkpoints import Progress, find_step, is_kept_for_good, read_progress, restore_state, saved_steps
 from lm_core.runs.folder import read_metrics, read_run, require_run_or_empty
 from lm_core.runs.resuming import continue_config, reopen_corpus
+from lm_core.training.halves import halves_mesh
 from lm_core.training.parent import Branch, Load, Weights, open_parent
 from lm_core.training.step import TrainState, abstract_state, initial_state
 
@@ -32,8 +32,8 @@ class Plan:
     """Resolved: nothing in it is left to the data or the machine."""
     corpus: Corpus
     mesh: Mesh
-    report_mesh: Mesh
-    """What validates and samples. It differs from `mesh` only where that is the halves of one CPU."""
+    model_mesh: Mesh
+    """For validating, sampling and the finished model. It is `mesh`, unless that is the halves of one CPU."""
     resumed_at: int
     """The checkpoint to go on from. 0 if there is none: such a run has nothing to lose, and starts afresh."""
     parent: Weights | Branch | None
@@ -82,9 +82,8 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
     hosts.require_equal(config.model.dtype, "The hosts have different hardware. Set model.dtype.")
 
     with hosts.together():
-        report_mesh = config.mesh.build(config.model)
-        halves = halves_mesh(config.model, config.batch_size // config.microbatches, config.data.seq_len)
-        mesh = halves if halves and not config.mesh.given else report_mesh
+        model_mesh = config.mesh.build(config.model)
+        mesh = halves_mesh(config) or model_mesh
         rows = mesh.size * config.microbatches
         require(
             config.batch_size % rows == 0,
@@ -96,7 +95,7 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
                 parent.check(config, mesh)
         start = parent.first_step if parent else 0
         progress = read_progress(folder, step) if step else Progress(reported_step=start, logged_step=start)
-    return Plan(folder, config, corpus, mesh, report_mesh, step, parent, progress)
+    return Plan(folder, config, corpus, mesh, model_mesh, step, parent, progress)
 
 
 def _resumable_step(folder: epath.Path, config: Config) -> int:

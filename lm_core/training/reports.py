@@ -48,7 +48,7 @@ class Reports:
         self._peak_flops = mesh_peak_flops(plan.mesh, plan.config.model.compute_dtype)
 
     def model(self, variables: Variables) -> Trained:
-        config, mesh = self._config, self._plan.report_mesh
+        config, mesh = self._config, self._plan.model_mesh
         if variables and mesh != self._plan.mesh:
             variables = jax.device_put(variables, shardings(abstract_variables(config.model, mesh)))
         return Trained(config.model, variables, self._plan.corpus.tokenizer, mesh, config.data.seq_len)

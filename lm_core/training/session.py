@@ -1,6 +1,7 @@
 """One sitting of a run: take the folder, make a plan, open the files and hand them to the loop."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from lm_core.config import Config
 from lm_core.data.batches import Layout
 from lm_core.errors import require
 from lm_core.hardware import return_free_memory
+from lm_core.mesh import AXES
 from lm_core.placement import abstract_variables
 from lm_core.runs.checkpoints import Checkpoints, restore_variables
 from lm_core.runs.folder import is_run, require_run_or_empty, write_run
@@ -25,6 +27,8 @@ from lm_core.training.loop import Loop, Observer
 from lm_core.training.parent import Load
 from lm_core.training.plan import SHARED_FOLDER, Plan, make_plan
 from lm_core.training.reports import Reports
+
+log = logging.getLogger(__name__)
 
 PROPAGATION_SECONDS = 60
 """How long a network file system may take to show one host what another wrote."""
@@ -43,6 +47,8 @@ def train(config: Config, folder: epath.Path, observer: Observer, load: Load) ->
         if plan.progress.reported_step == config.steps:
             return reports.model(restore_variables(folder, config.steps, abstract_variables(config.model, plan.mesh)))
 
+        if plan.mesh != plan.model_mesh:
+            log.info("The CPU works as two devices, along `%s`.", max(AXES, key=plan.mesh.shape.__getitem__))
         opened.enter_context(explaining_write_errors(folder))
         with hosts.together():
             checkpoints = Checkpoints(folder, plan.resumed_at)  # First: it clears away what a full disk left.

@@ -57,7 +57,7 @@ def _run(command: str, arguments: list[str]) -> None:
     import jax
 
     from octavo.commands import terminal
-    from octavo.process import speed_up
+    from octavo.speedups import speed_up
 
     terminal.show_logs()
     try:

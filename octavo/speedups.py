@@ -4,7 +4,7 @@ import os
 
 import jax
 
-from lm_core.devices import split_cpu
+from lm_core.devices import halve_cpu
 from lm_core.paths import cache_folder
 
 
@@ -17,4 +17,4 @@ def speed_up() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    split_cpu()
+    halve_cpu()
