@@ -3,10 +3,11 @@
 The loss to reach is transformers' after the config's steps, at the best of several learning rates. Both sides follow
 the config's schedule to its end, so Octavo gets the shortest run that reaches it. Times are of whole processes.
 
-The config's betas, clipping and weight decay are tuned for its own optimizer, so AdamW gets its usual ones.
+The config's betas, clipping and weight decay are tuned for its own optimizer, so AdamW tries its usual ones too.
 """
 
 import functools
+import itertools
 import sys
 import tempfile
 import time
@@ -25,6 +26,7 @@ from octavo.config_files import override
 LENGTHS = 48
 """Octavo tries this many lengths of run, evenly spaced up to the config's steps."""
 USUAL_ADAMW = {"optimizer.beta1": 0.9, "optimizer.beta2": 0.95, "optimizer.weight_decay": 0.1, "optimizer.clip_norm": 1}
+TUNINGS: dict[str, dict[str, float]] = {"usual betas": USUAL_ADAMW, "our betas": {}}
 
 
 def train_octavo(config: octavo.Config, empty_caches: bool = False) -> tuple[float, float]:
@@ -62,17 +64,17 @@ def main(
         rounds: Turns that each contender takes.
     """
     ours = octavo.load_config(config)
-    theirs = override(ours, USUAL_ADAMW)
-    brief = override(theirs, {"steps": 31})
+    brief = override(ours, {"steps": 31})
     setting = max(peer.cpu_settings(), key=lambda setting: in_a_process(time_transformers, brief, setting))
     peers, losses = {}, {}
-    for rate in learning_rates:
+    for rate, (tuning, changes) in itertools.product(learning_rates, TUNINGS.items()):
+        name = f"{setting} at {rate}, {tuning}"
         schedule = make_schedule(override(ours, {"optimizer.learning_rate": rate}).optimizer, ours.steps)
-        peers[rate] = functools.partial(
-            train_transformers, theirs, setting, jax.vmap(schedule)(np.arange(ours.steps)).tolist()
+        peers[name] = functools.partial(
+            train_transformers, override(ours, changes), setting, jax.vmap(schedule)(np.arange(ours.steps)).tolist()
         )
-        seconds, losses[rate] = in_a_process(peers[rate])
-        print(f"{setting} at {rate}: {losses[rate]:.4f} after {ours.steps} steps, {seconds:.1f} s", flush=True)
+        seconds, losses[name] = in_a_process(peers[name])
+        print(f"{name}: {losses[name]:.4f} after {ours.steps} steps, {seconds:.1f} s", flush=True)
     best = min(losses, key=losses.__getitem__)
 
     for share in range(shortest, LENGTHS + 1):
@@ -87,7 +89,7 @@ def main(
     trainers = {
         "octavo, empty caches": functools.partial(train_octavo, shorter, empty_caches=True),
         "octavo, repeated": functools.partial(train_octavo, shorter),
-        f"{setting} at {best}": peers[best],
+        best: peers[best],
     }
     results = race(
         {name: functools.partial(runs_an_hour, train) for name, train in trainers.items()}, rounds, "runs/hour"

@@ -31,7 +31,5 @@ def prepare(
         settings = {"force_format": True, **settings}
     config = dataclasses.replace(config, **settings)
     if config.tokenizer != "bpe" and "vocab_size" in settings:
-        log.warning(
-            "vocab_size has no effect on the tokenizer %s: it is for bpe. For word, set min_count.", config.tokenizer
-        )
+        log.warning("vocab_size is for bpe, and has no effect on %s. min_count limits word.", config.tokenizer)
     return prepare_corpus(config, os.fspath(out) if out else None, on_progress)

@@ -59,7 +59,12 @@ def test_muon_orthogonalises_each_expert_and_leaves_tables_to_adam(iterations):
         assert_close(moved / np.abs(moved).mean(), -np.sign(table), 1e-3)
 
 
-def test_the_embedding_has_a_rate_of_its_own():
-    ones = {"embedding": jnp.ones((1, 1)), "head": jnp.ones((1, 1))}
-    update = first_update(ones, ones, name="sgd", learning_rate=0.1, clip_norm=None, embedding_scale=4)
-    assert_close(update, {"embedding": np.array([[-0.4]]), "head": np.array([[-0.1]])})
+def test_scales_multiply_the_rate_of_their_own_weights():
+    def tree(embedding, head, query_key, value):
+        attention = {"query": {"weight": query_key}, "key": {"weight": query_key}, "value": {"weight": value}}
+        return jax.tree.map(lambda x: np.full((1, 1), x), {"embedding": embedding, "head": head, "layer": attention})
+
+    scales = {"embedding_scale": 4, "head_scale": 3, "query_key_scale": 2}
+    ones = tree(1.0, 1.0, 1.0, 1.0)
+    update = first_update(ones, ones, name="sgd", learning_rate=0.1, clip_norm=None, **scales)
+    assert_close(update, tree(-0.4, -0.3, -0.2, -0.1))

@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,10 @@ class OptimizerConfig(Settings):
     """The peak rate. Muon's updates are scaled to the size of AdamW's, so both share it."""
     embedding_scale: float = 1.0
     """The embedding's rate, as a multiple of `learning_rate`. A tied head shares it."""
+    head_scale: float = 1.0
+    """The same for the head."""
+    query_key_scale: float = 1.0
+    """The same for attention's query and key matrices."""
     schedule: Literal["step", "cosine", "wsd"] = "step"
     """After warm-up: step decay, a cosine, or stable and then a linear decay."""
     warmup: float = 0.0
@@ -55,7 +60,7 @@ class OptimizerConfig(Settings):
 
     def validate(self) -> None:
         self.require_positive("clip_norm", "cooldown", "muon_iterations")
-        self.require_nonnegative("learning_rate", "embedding_scale", "weight_decay")
+        self.require_nonnegative("learning_rate", "weight_decay", "embedding_scale", "head_scale", "query_key_scale")
         require((self.max_rate or 0) >= 0, f"optimizer.max_rate must be 0 or more, not {self.max_rate}.")
         for name in ("warmup", "decay", "cooldown", "final_scale"):
             require(0 <= getattr(self, name) <= 1, f"optimizer.{name} is a fraction, from 0 to 1.")
@@ -109,7 +114,7 @@ def make_optimizer(config: OptimizerConfig, steps: int, rates: Rates | None = No
         ),
         optax.scale_by_learning_rate(make_schedule(config, steps, rates)),
     )
-    return _scale_embedding(optimizer, config.embedding_scale)
+    return _with_rate_scales(optimizer, config)
 
 
 def _clip(max_norm: float) -> optax.GradientTransformation:
@@ -146,11 +151,16 @@ def _hidden_matrices(params: PyTree[Array]) -> PyTree[MuonDimensionNumbers | Non
     return jax.tree.map_with_path(axes, params)
 
 
-def _scale_embedding(optimizer: optax.GradientTransformation, scale: float) -> optax.GradientTransformation:
+def _with_rate_scales(optimizer: optax.GradientTransformation, config: OptimizerConfig) -> optax.GradientTransformation:
     """Around the chain and not in it, where a link would change the state that checkpoints hold."""
+    scales = {"embedding": config.embedding_scale, "head": config.head_scale}
+    scales |= dict.fromkeys(("query", "key"), config.query_key_scale)
+
+    def scale(path: tuple[jax.tree_util.DictKey, ...], update: Array) -> Array:
+        return update * math.prod(scales.get(str(part.key), 1) for part in path)
 
     def update(gradients: PyTree[Array], state: optax.OptState, params: PyTree[Array] = None) -> PyTree[Array]:
         updates, state = optimizer.update(gradients, state, params)
-        return {name: scale * part if name == "embedding" else part for name, part in updates.items()}, state  # type: ignore[union-attr]
+        return jax.tree.map_with_path(scale, updates), state
 
-    return optimizer if scale == 1 else optax.GradientTransformation(optimizer.init, update)
+    return optax.GradientTransformation(optimizer.init, update)
