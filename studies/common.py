@@ -38,7 +38,6 @@ def small_transformer() -> octavo.Config:
 
 def run(name: str, config: octavo.Config, sweep: octavo.Sweep) -> list[tuple[Row, list[octavo.Model]]]:
     """Trains what is left of a study. Returns each setting's pooled scores and its models, in the sweep's order."""
-    octavo.speed_up()
     folders = [str(trial.folder) for trial in octavo.sweep(config, sweep, f"runs/{name}-sweep")]
     rows = sorted(octavo.compare(folders), key=lambda row: folders.index(row.runs[0].folder))
     return [(row, [octavo.load(trial.folder) for trial in row.runs]) for row in rows]

@@ -52,7 +52,7 @@ def tile_heights(mean_load: int, matrix_size: int) -> range:
 
     Each height is compiled on its own, which for small matrices soon costs more than it saves.
     """
-    most, tallest = min(12, max(6, matrix_size // 4096)), max(8, mean_load * 3 // 2)
+    most, tallest = min(12, max(3, matrix_size // 4096)), max(8, mean_load * 3 // 2)
     step = min(64, max(32, _round_up(tallest // most, 16)), _round_up(tallest, 8))
     return range(step, min(most * step, _round_up(tallest, step)) + 1, step)
 
