@@ -62,7 +62,7 @@ def test_muon_orthogonalises_each_expert_and_leaves_tables_to_adam(iterations):
 def test_scales_multiply_the_rate_of_their_own_weights():
     def tree(embedding, head, query_key, value):
         attention = {"query": {"weight": query_key}, "key": {"weight": query_key}, "value": {"weight": value}}
-        return jax.tree.map(lambda x: np.full((1, 1), x), {"embedding": embedding, "head": head, "layer": attention})
+        return jax.tree.map(lambda x: jnp.full((1, 1), x), {"embedding": embedding, "head": head, "layer": attention})
 
     scales = {"embedding_scale": 4, "head_scale": 3, "query_key_scale": 2}
     ones = tree(1.0, 1.0, 1.0, 1.0)
