@@ -1,6 +1,5 @@
 """How fast a device can multiply: the denominator of model FLOPs utilisation (MFU)."""
 
-import ctypes
 import functools
 import hashlib
 import os
@@ -76,9 +75,3 @@ def _time_matmul(dtype: np.dtype) -> float:
         multiply = jax.jit(functools.partial(contract, "ri,oi->ro"))
         seconds = timeit.repeat(lambda: multiply(a, b).block_until_ready(), timer=clock, number=2, repeat=3)
     return 2 * 2 * size**3 / min(seconds)
-
-
-def return_free_memory() -> None:
-    """Compiling leaves hundreds of megabytes in small free blocks, which glibc keeps and arrays cannot use."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

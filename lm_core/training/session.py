@@ -10,10 +10,10 @@ import jax
 from etils import epath
 
 from lm_core import hosts
+from lm_core.compiler import return_free_memory
 from lm_core.config import Config
 from lm_core.data.batches import Layout
 from lm_core.errors import require
-from lm_core.hardware import return_free_memory
 from lm_core.mesh import AXES
 from lm_core.placement import abstract_variables
 from lm_core.runs.checkpoints import Checkpoints, restore_variables
