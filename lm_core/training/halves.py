@@ -9,7 +9,7 @@ from lm_core.placement import arrange, declared_variables, largest_splits
 
 MIN_FLOPS = 1e8
 """In a smaller microbatch, the exchanges between the halves cost what they save."""
-MAX_WEIGHTS = 2**26
+MAX_WEIGHTS = 2**25
 """A larger model's matmuls keep the cores busy anyway, and halves would only take more memory."""
 COPIED_WEIGHTS_PER_TOKEN = 1000
 """Up to here, updating every weight twice costs less than exchanging parts in every layer."""
