@@ -7,7 +7,7 @@ from lm_core.errors import require
 from lm_core.paths import PathLike
 from mlp_lm import embedding_plot
 from mlp_lm.embeddings import Embeddings, Neighbour
-from octavo.model import Model, load, open_with_title
+from octavo.model import Model, as_model, open_with_title
 from octavo.outputs import OutputFile
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ Tokens = str | int | Sequence[str | int]
 
 def neighbours(model: Model | PathLike, tokens: Tokens, *, count: int = 10) -> dict[str, list[Neighbour]]:
     """For each token, given as text or as an id, the `count` others whose embeddings point most nearly its way."""
-    embeddings = Embeddings(model if isinstance(model, Model) else load(model))
+    embeddings = Embeddings(as_model(model))
     return {embeddings.labels[token]: embeddings.nearest(token, count) for token in _find(embeddings, tokens)}
 
 

@@ -13,7 +13,7 @@ from lm_core.paths import PathLike
 from lm_core.runs.folder import Run
 from lm_core.scoring import Score, score_split
 from octavo.baselines import fit_ngram, score_with_ngram
-from octavo.model import Model, load
+from octavo.model import Model, as_model
 
 
 def evaluate(
@@ -38,7 +38,7 @@ def evaluate(
     require_data_for(data, format, field, encoding)
     require(0 < ngram_weight <= 1, f"ngram_weight must be above 0 and at most 1, not {ngram_weight}.")
     require(ngram is not None or ngram_weight == 1, "ngram_weight needs ngram: the n-gram's order.")
-    model = model if isinstance(model, Model) else load(model)
+    model = as_model(model)
     corpus = run_corpus(model.run) if split or data is None else None
     text = None
     if data is not None:

@@ -92,6 +92,10 @@ def load(
     return _load_pretrained(folder, dtype, seq_len, kernel, expert_cache)
 
 
+def as_model(model: Model | PathLike) -> Model:
+    return model if isinstance(model, Model) else load(model)
+
+
 def open_with_title(model: Model | PathLike, title: str | None = None) -> tuple[Model, str]:
     """The model and its name. Reports get shared, so the name leaves out the rest of the path."""
     if isinstance(model, Model):

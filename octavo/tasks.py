@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from lm_core.paths import PathLike
 from lm_core.tasks.accuracy import TaskScore, score_task
 from lm_core.tasks.files import Task, read_tasks
-from octavo.model import Model, load
+from octavo.model import Model, as_model
 
 
 def evaluate_tasks(
@@ -22,7 +22,7 @@ def evaluate_tasks(
     With `skip_unknown`, items with characters that the vocabulary lacks are counted and left out, not refused.
     """
     read = read_tasks([tasks] if isinstance(tasks, str | os.PathLike) else tasks)
-    model = model if isinstance(model, Model) else load(model)
+    model = as_model(model)
     return {
         task.name: score_task(model, task, skip_unknown=skip_unknown, batch_size=batch_size, on_progress=on_progress)
         for task in read

@@ -1,4 +1,4 @@
-"""Which runs gain from the two halves of a CPU, and how they are shared out. The limits were measured on 2 cores."""
+"""Which runs gain from the two halves of a CPU, and how they are shared out. The limits come from 2 cores."""
 
 import jax
 from jax.sharding import Mesh
@@ -8,7 +8,7 @@ from lm_core.devices import cpu_is_halved
 from lm_core.placement import arrange, declared_variables, largest_splits
 
 MIN_FLOPS = 1e8
-"""In a smaller microbatch, the exchanges between the halves cost what they save."""
+"""About the smallest microbatch that was timed in halves. Smaller runs are short, and halves take longer to compile."""
 MAX_WEIGHTS = 2**25
 """A larger model's matmuls keep the cores busy anyway, and halves would only take more memory."""
 COPIED_WEIGHTS_PER_TOKEN = 1000

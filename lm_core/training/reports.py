@@ -68,11 +68,12 @@ class Reports:
         def stop() -> None:
             raise Stop
 
+        model = self.model(state.variables)
         for domain in range(len(self._plan.corpus.sources)):
             with contextlib.suppress(Stop):
-                self._score(state.variables, domain, stop)
+                self._score(model, domain, stop)
         if self._config.sample_every:
-            self.samples(state.variables)
+            self.samples(model.variables)
         with jax.set_mesh(self._plan.mesh):
             self._schedule(0)
             all_finite(state)
@@ -94,8 +95,8 @@ class Reports:
     def validation(self, variables: Variables, after_each_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
         if self._rehearsal:
             self._rehearsal.result()
-        names = self._plan.corpus.sources
-        scores = {name: self._score(variables, domain, after_each_batch) for domain, name in enumerate(names)}
+        model, names = self.model(variables), self._plan.corpus.sources
+        scores = {name: self._score(model, domain, after_each_batch) for domain, name in enumerate(names)}
         total = Score.total(scores.values())
         metrics = {"validation/loss": total.loss, "validation/bits_per_byte": total.bits_per_byte}
         if len(scores) > 1:
@@ -123,15 +124,15 @@ class Reports:
         if best is None or not hosts.gather(best in saved_steps(plan.folder))[0]:
             best, loss = None, None
         elif progress.eval_tokens != plan.config.eval_tokens:
-            variables = restore_variables(plan.folder, best, abstract_variables(plan.config.model, plan.mesh))
+            variables = restore_variables(plan.folder, best, abstract_variables(plan.config.model, plan.model_mesh))
             loss = self.validation(variables)["validation/loss"]
             best, loss = (best, loss) if math.isfinite(loss) else (None, None)
         return dataclasses.replace(progress, best_step=best, best_loss=loss, eval_tokens=plan.config.eval_tokens)
 
-    def _score(self, variables: Variables, domain: int, after_each_batch: Callable[[], None]) -> Score:
+    def _score(self, model: Trained, domain: int, after_each_batch: Callable[[], None]) -> Score:
         sources = list(self._plan.corpus.sources.values())
         return score_split(
-            self.model(variables),
+            model,
             sources[domain].splits["validation"],
             domain=domain,
             max_tokens=max(1, self._config.eval_tokens // len(sources)),

@@ -45,7 +45,8 @@ def train(config: Config, folder: epath.Path, observer: Observer, load: Load) ->
         opened.enter_context(jax.set_mesh(plan.mesh))
         observer.on_start(config, plan.first_step)
         if plan.progress.reported_step == config.steps:
-            return reports.model(restore_variables(folder, config.steps, abstract_variables(config.model, plan.mesh)))
+            like = abstract_variables(config.model, plan.model_mesh)
+            return reports.model(restore_variables(folder, config.steps, like))
 
         if plan.mesh != plan.model_mesh:
             log.info("The CPU works as two devices, along `%s`.", max(AXES, key=plan.mesh.shape.__getitem__))
