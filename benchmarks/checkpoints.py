@@ -11,9 +11,9 @@ import octavo
 from benchmarks.harness import in_a_process
 from benchmarks.shapes import SHAPES
 from lm_core.data.tokenizer import character_tokenizer
-from lm_core.paths import cache_folder
+from lm_core.inference.trained import Trained
 from lm_core.placement import abstract_variables, inference_mesh
-from lm_core.trained import Trained
+from lm_core.storage.paths import cache_folder
 from moe_lm.huggingface.export import write_folder
 
 

@@ -14,8 +14,8 @@ from benchmarks import peer
 from benchmarks.harness import in_a_process, print_ratio, race
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.train import WARMUP_STEPS, print_utilisation, time_octavo, time_transformers
-from lm_core.hardware import peak_flops
-from moe_lm.kernel_check import check
+from lm_core.backend.hardware import peak_flops
+from moe_lm.kernels.check import check
 from octavo.config_files import override
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import octavo
+from lm_core.backend.precision import fastest_dtype
 from lm_core.data.batches import Layout, scoring_windows, training_windows
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Split
-from lm_core.precision import fastest_dtype
 from moe_lm.huggingface.settings import write_settings
 
 

@@ -20,7 +20,7 @@ import octavo
 from benchmarks import peer
 from benchmarks.harness import in_a_process, print_ratio, race, run_training
 from benchmarks.train import time_transformers
-from lm_core.training.optimizer import make_schedule
+from lm_core.optimizer import make_schedule
 from octavo.config_files import override
 
 LENGTHS = 48

@@ -12,10 +12,10 @@ import octavo
 from benchmarks import peer
 from benchmarks.harness import Result, in_a_process, print_ratio, race, run_training
 from benchmarks.shapes import SHAPES, Shape
-from lm_core.hardware import peak_flops
-from lm_core.precision import fastest_dtype
+from lm_core.backend.hardware import peak_flops
+from lm_core.backend.precision import fastest_dtype
 from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
 from octavo.config_files import override
 
 WARMUP_STEPS = 10

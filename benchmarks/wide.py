@@ -11,8 +11,8 @@ import tyro
 from benchmarks.harness import in_a_process, resident_peak, run_command, run_training
 from benchmarks.shapes import SHAPES
 from benchmarks.train import logged_speed
-from lm_core.hardware import peak_flops
-from lm_core.precision import fastest_dtype
+from lm_core.backend.hardware import peak_flops
+from lm_core.backend.precision import fastest_dtype
 from moe_lm.routers import ByDomain
 from octavo.config_files import override
 

@@ -6,9 +6,9 @@ from typing import Literal
 from lm_core.data.config import DataConfig
 from lm_core.errors import require
 from lm_core.model import ModelConfig
+from lm_core.optimizer import OptimizerConfig
 from lm_core.placement import MeshConfig
 from lm_core.settings import Settings
-from lm_core.training.optimizer import OptimizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from lm_core.precision import matmul
+from lm_core.backend.precision import matmul
 
 AXES = ("data", "fsdp", "expert")
 ROWS = P(AXES)

@@ -11,8 +11,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from lm_core.backend.precision import fastest_dtype, matmul
 from lm_core.errors import require
-from lm_core.precision import fastest_dtype, matmul
 from lm_core.settings import Settings
 
 Variables = dict[str, Any]

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import PyTree
 
-from lm_core.devices import cpu_is_halved, whole_devices
+from lm_core.backend.devices import cpu_is_halved, whole_devices
 from lm_core.errors import require
 from lm_core.mesh import AXES
 from lm_core.model import ModelConfig, Variables

@@ -9,8 +9,8 @@ from jaxtyping import Float
 
 from lm_core.data.spelling import label
 from lm_core.errors import UserError, require
+from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch
-from lm_core.trained import Trained
 
 
 class Neighbour(NamedTuple):

@@ -7,10 +7,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from lm_core.backend.precision import matmul
 from lm_core.dropout import Dropout
 from lm_core.errors import require
 from lm_core.model import Head, Inputs, Mode, ModelConfig, Output
-from lm_core.precision import matmul
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -123,7 +123,7 @@ class TransformerConfig(ModelConfig):
         return super().apply(variables, inputs)
 
     def check_kernels(self, seq_len: int) -> None:
-        from moe_lm.kernels import check_kernels
+        from moe_lm.kernels.choice import check_kernels
 
         check_kernels(self, seq_len)
 

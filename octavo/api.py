@@ -1,13 +1,13 @@
 """The public names. `import octavo` offers them all."""
 
+from lm_core.backend.hosts import join_hosts
 from lm_core.config import Config
 from lm_core.data.config import DataConfig
 from lm_core.errors import Diverged, UserError
-from lm_core.hosts import join_hosts
+from lm_core.optimizer import OptimizerConfig
 from lm_core.placement import MeshConfig
 from lm_core.runs.lock import RunIsLive
 from lm_core.training.loop import Observer
-from lm_core.training.optimizer import OptimizerConfig
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
 from octavo.comparison.files import save_comparison

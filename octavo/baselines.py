@@ -7,8 +7,8 @@ import numpy as np
 from lm_core.data.batches import Windows, scoring_windows
 from lm_core.data.store import Corpus, Split
 from lm_core.errors import require
-from lm_core.scoring import Score, score_windows
-from lm_core.trained import Trained
+from lm_core.inference.scoring import Score, score_windows
+from lm_core.inference.trained import Trained
 from mlp_lm.ngram import KneserNey
 
 MAX_COUNTS = 100_000_000

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from lm_core.config import Config
 from lm_core.errors import UserError, require, suggest
-from lm_core.paths import PathLike
 from lm_core.settings import Settings
+from lm_core.storage.paths import PathLike
 
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from lm_core.errors import require
-from lm_core.paths import PathLike
+from lm_core.storage.paths import PathLike
 from mlp_lm import embedding_plot
 from mlp_lm.embeddings import Embeddings, Neighbour
 from octavo.model import Model, as_model, open_with_title

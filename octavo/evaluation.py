@@ -8,10 +8,10 @@ from lm_core.data.config import DataConfig, Format
 from lm_core.data.prepare import find_cached, open_corpus, open_unsplit
 from lm_core.data.store import Corpus
 from lm_core.errors import UserError, require, suggest
+from lm_core.inference.scoring import Score, score_split
 from lm_core.model import NO_DOMAIN
-from lm_core.paths import PathLike
 from lm_core.runs.folder import Run
-from lm_core.scoring import Score, score_split
+from lm_core.storage.paths import PathLike
 from octavo.baselines import fit_ngram, score_with_ngram
 from octavo.model import Model, as_model
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from lm_core.errors import require
-from lm_core.paths import PathLike
+from lm_core.storage.paths import PathLike
 from moe_lm.huggingface.export import MAX_SHARD_BYTES, require_free, write_folder
 from moe_lm.huggingface.folder import is_pretrained
 from octavo.model import Model, find_folder, load

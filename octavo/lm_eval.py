@@ -13,8 +13,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from lm_core.errors import require
-from lm_core.likelihood import Request, encode_request, likelihoods
-from lm_core.paths import PathLike
+from lm_core.inference.likelihood import Request, encode_request, likelihoods
+from lm_core.storage.paths import PathLike
 from octavo.model import Model, load
 
 PROMPTS_A_BATCH = 16

@@ -16,14 +16,14 @@ from flax.traverse_util import path_aware_map
 import mlp_lm  # noqa: F401  A stored config is looked up among the classes that are defined.
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
+from lm_core.inference.sampling import Generation, OnText, Sampling, generate
+from lm_core.inference.trained import Trained
 from lm_core.model import ModelConfig, Variables
-from lm_core.paths import PathLike
 from lm_core.placement import abstract_variables, inference_mesh
 from lm_core.runs.checkpoints import Superseded, find_step, restore_variables
 from lm_core.runs.folder import Run, read_run
-from lm_core.runs.storage import as_folder
-from lm_core.sampling import Generation, OnText, Sampling, generate
-from lm_core.trained import Trained
+from lm_core.storage.files import as_folder
+from lm_core.storage.paths import PathLike
 from moe_lm.huggingface.folder import download, is_hub_id, is_pretrained, open_pretrained
 from moe_lm.huggingface.weights import check_shapes, read_variables
 from moe_lm.offloading import loading as offloading

@@ -8,8 +8,8 @@ import jax
 from etils import epath
 
 from lm_core.errors import UserError, require
-from lm_core.paths import PathLike
-from lm_core.runs.storage import as_folder, write_whole
+from lm_core.storage.files import as_folder, write_whole
+from lm_core.storage.paths import PathLike
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from lm_core.data.config import DataConfig
 from lm_core.data.meter import OnProgress
 from lm_core.data.prepare import prepare_corpus
 from lm_core.data.store import Corpus
-from lm_core.paths import PathLike
+from lm_core.storage.paths import PathLike
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from lm_core.data.config import Format, parse_source
 from lm_core.data.prepare import find_cached, open_unsplit
 from lm_core.data.store import is_prepared, read_corpus
 from lm_core.errors import UserError, require
-from lm_core.paths import PathLike
 from lm_core.runs.folder import Run
+from lm_core.storage.paths import PathLike
 from moe_lm.analysis import Domain, ReportOptions, RoutingReport, report_routing
 from moe_lm.analysis.page import GENERATOR
 from octavo.evaluation import data_config, run_corpus

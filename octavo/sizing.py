@@ -9,19 +9,19 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from lm_core.backend.devices import whole_devices
 from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.devices import whole_devices
 from lm_core.loss import chunk_tokens
 from lm_core.model import Mode
-from lm_core.paths import PathLike
+from lm_core.storage.paths import PathLike
 from lm_core.training.halves import halves_mesh
 from lm_core.training.step import abstract_state
 from mlp_lm import MLPConfig
 from moe_lm import TransformerConfig
-from moe_lm.attention.plain import LONG, block_length
-from moe_lm.kernels import platform
+from moe_lm.kernels.attention import LONG, block_length
+from moe_lm.kernels.choice import platform
 from octavo.config_files import load_config
 
 BYTE_TOKENS = 257

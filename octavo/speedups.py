@@ -4,8 +4,8 @@ import os
 
 import jax
 
-from lm_core.devices import halve_cpu
-from lm_core.paths import cache_folder
+from lm_core.backend.devices import halve_cpu
+from lm_core.storage.paths import cache_folder
 
 
 def speed_up() -> None:

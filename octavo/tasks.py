@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Sequence
 
-from lm_core.paths import PathLike
-from lm_core.tasks.accuracy import TaskScore, score_task
-from lm_core.tasks.files import Task, read_tasks
+from lm_core.inference.accuracy import TaskScore, score_task
+from lm_core.inference.tasks import Task, read_tasks
+from lm_core.storage.paths import PathLike
 from octavo.model import Model, as_model
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from lm_core.config import Config
 from lm_core.errors import require
-from lm_core.paths import PathLike
 from lm_core.runs.folder import read_run
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
+from lm_core.storage.paths import PathLike
 from lm_core.training import session
 from lm_core.training.loop import Observer
 from lm_core.training.plan import Plan, make_plan

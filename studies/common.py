@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import octavo
 from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
 from octavo.comparison.rows import Row
 from octavo.config_files import override
 

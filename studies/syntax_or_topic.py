@@ -6,8 +6,8 @@ from typing import Any
 
 import octavo
 from lm_core.data.prepare import open_corpus
+from lm_core.inference.scoring import Score, score_split
 from lm_core.model import NO_DOMAIN
-from lm_core.scoring import Score, score_split
 from moe_lm.routers import ByDomain, DocumentPool
 from octavo.config_files import override
 from studies import common

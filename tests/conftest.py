@@ -19,7 +19,7 @@ os.environ.update(NO_GCE_CHECK="true", GOOGLE_AUTH_TOKEN_FOR_TESTING="x", GCSFS_
 
 CHECK_SHAPES_IN = [
     "lm_core.loss",
-    "lm_core.precision",
+    "lm_core.backend.precision",
     "moe_lm.attention",
     "moe_lm.experts",
     "moe_lm.layers",

@@ -10,7 +10,7 @@ import octavo
 from lm_core.runs import lock
 from lm_core.runs.checkpoints import saved_steps
 from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import as_folder, filesystem, write_whole
+from lm_core.storage.files import as_folder, filesystem, write_whole
 from tests.gcs import BUCKET, with_bucket
 from tests.helpers import StopAt, assert_identical, mlp_config
 from tests.test_training import curves

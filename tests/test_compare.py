@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import octavo
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
 from octavo.comparison.plot import plot
 from octavo.comparison.rows import compare
 from octavo.config_files import override

@@ -6,8 +6,8 @@ import json
 import jax
 import pytest
 
-from lm_core import hardware
-from lm_core.compiler import batch_options
+from lm_core.backend import hardware
+from lm_core.backend.compiler import batch_options
 from lm_core.data.tokenizer import character_tokenizer
 from lm_core.training.step import abstract_state, train_step
 from octavo import UserError, load_config

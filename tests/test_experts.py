@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lm_core.compiler import batch_options
-from moe_lm.experts import cpu, gpu, tpu
-from moe_lm.experts.dispatch import _argsort, dispatch
+from lm_core.backend.compiler import batch_options
 from moe_lm.experts.swiglu import Experts
+from moe_lm.kernels import cpu, gpu, tpu
+from moe_lm.kernels.dispatch import _argsort, dispatch
 from tests.helpers import assert_close
 
 DIM, HIDDEN = 8, 12

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import octavo
-from lm_core import devices
+from lm_core.backend import devices
 from lm_core.runs.folder import read_metrics
 from lm_core.training import halves
 from octavo.config_files import override

@@ -10,12 +10,12 @@ import jax
 import pytest
 
 import octavo
-from lm_core import hosts
+from lm_core.backend import hosts
 from lm_core.mesh import fetch, load_rows
 from lm_core.placement import MeshConfig, abstract_variables
 from lm_core.runs.checkpoints import restore_state, saved_steps
 from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
 from lm_core.training import loop, session
 from lm_core.training.step import abstract_state, compute_gradients
 from octavo.training import plan

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import octavo
-from moe_lm import kernel_check, kernels
-from moe_lm.attention import flash
-from moe_lm.attention.plain import LONG, causal_attention
-from moe_lm.experts import cpu, gpu, tpu
+from moe_lm.kernels import check as kernel_check
+from moe_lm.kernels import choice as kernels
+from moe_lm.kernels import cpu, flash, gpu, tpu
+from moe_lm.kernels.attention import LONG, causal_attention
 from octavo import UserError
 from tests.helpers import assert_close, moe_config, tiny
 

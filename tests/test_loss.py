@@ -5,8 +5,8 @@ import optax
 import pytest
 
 from lm_core import loss
+from lm_core.backend.precision import matmul
 from lm_core.model import Head, Output
-from lm_core.precision import matmul
 from tests.helpers import assert_close
 
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lm_core.training.optimizer import OptimizerConfig, make_optimizer, make_schedule
+from lm_core.optimizer import OptimizerConfig, make_optimizer, make_schedule
 from tests.helpers import assert_close
 
 

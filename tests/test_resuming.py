@@ -11,7 +11,7 @@ from lm_core.runs import folder as run_folder
 from lm_core.runs.checkpoints import Superseded, find_step, read_progress, restore_variables, saved_steps
 from lm_core.runs.folder import read_metrics, read_record
 from lm_core.runs.lock import RunIsLive
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
 from lm_core.training.loop import Observer
 from octavo.config_files import override
 from tests.helpers import ROOT, StopAt, assert_identical, mlp_config, moe_config, snapshot

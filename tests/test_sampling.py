@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import octavo
-from lm_core import decoding, programs, sampling
+from lm_core.backend import programs
 from lm_core.data.tokenizer import byte_pair_tokenizer
-from lm_core.drawing import draw
+from lm_core.inference import decoding, sampling
+from lm_core.inference.drawing import draw
+from lm_core.inference.sampling import Sampling, Writer
 from lm_core.model import Inputs
-from lm_core.sampling import Sampling, Writer
 from moe_lm.routers import DocumentPool
 from octavo import MLPConfig, UserError
 from octavo.exporting import export

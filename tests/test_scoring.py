@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import octavo
-from lm_core.batching import Batching
+from lm_core.inference.batching import Batching
 from lm_core.model import Inputs
 from tests.helpers import logits, made_up_words, moe_config, snapshot
 

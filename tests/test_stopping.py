@@ -15,7 +15,7 @@ import octavo
 from lm_core.runs import checkpoints
 from lm_core.runs.checkpoints import RECEIPT, saved_steps
 from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import as_folder, entries
+from lm_core.storage.files import as_folder, entries
 from lm_core.training import reports
 from tests.gcs import in_namespace
 from tests.helpers import StopAt, assert_identical, made_up_words, mlp_config, moe_config

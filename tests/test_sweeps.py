@@ -9,7 +9,7 @@ import pytest
 import octavo
 from lm_core.runs.folder import read_metrics
 from lm_core.runs.lock import lock
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
 from lm_core.training import chunks
 from octavo.comparison.rows import compare
 from octavo.sweeps.outcome import Outcome

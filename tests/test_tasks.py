@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from lm_core.data.tokenizer import byte_pair_tokenizer, word_tokenizer
-from lm_core.likelihood import Request, encode_request, likelihoods
+from lm_core.inference.accuracy import known_items
+from lm_core.inference.likelihood import Request, encode_request, likelihoods
+from lm_core.inference.tasks import read_task, read_tasks
 from lm_core.model import Inputs
-from lm_core.tasks.accuracy import known_items
-from lm_core.tasks.files import read_task, read_tasks
 from octavo import UserError
 from octavo.tasks import evaluate_tasks
 from tests.helpers import logits, made_up_words

@@ -8,10 +8,10 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import octavo
-from lm_core.hardware import peak_flops
+from lm_core.backend.hardware import peak_flops
 from lm_core.runs.checkpoints import saved_steps
 from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
 from lm_core.training import loop
 from moe_lm.routers import TopK
 from tests.helpers import StopAt, assert_identical, mlp_config, moe_config

@@ -6,8 +6,8 @@ import pytest
 from lm_core.data.batches import PADDING, Layout, Windows
 from lm_core.loss import token_losses
 from lm_core.model import Inputs
-from moe_lm.attention.plain import causal_attention
 from moe_lm.attention.rope import rotate
+from moe_lm.kernels.attention import causal_attention
 from tests.helpers import TINY, assert_close, assert_identical, forward, init, logits, random_batch, tiny
 
 

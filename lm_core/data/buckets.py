@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from lm_core.data.cache import build_once, hash_of
 from lm_core.data.meter import Meter
 from lm_core.data.store import MANIFEST, UNFINISHED
 from lm_core.errors import UserError, require
-from lm_core.paths import cache_folder
+from lm_core.storage.cache import build_once, hash_of
+from lm_core.storage.paths import cache_folder
 
 TRANSFERS = 8
 

@@ -4,9 +4,9 @@ import hashlib
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-from lm_core.data.cache import build_once
 from lm_core.errors import UserError
-from lm_core.paths import cache_folder
+from lm_core.storage.cache import build_once
+from lm_core.storage.paths import cache_folder
 
 
 def is_url(path: str) -> bool:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from lm_core.data.buckets import mirror
 from lm_core.data.builtin import BUILTIN
-from lm_core.data.cache import hash_of
 from lm_core.data.config import DataConfig
 from lm_core.data.download import download, is_url
 from lm_core.data.meter import Meter
 from lm_core.data.store import UNFINISHED, is_prepared, is_versioned
 from lm_core.errors import UserError, require, suggest
-from lm_core.paths import cache_folder, is_bucket
+from lm_core.storage.cache import hash_of
+from lm_core.storage.paths import cache_folder, is_bucket
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from lm_core.data.buckets import stored_manifest, upload
-from lm_core.data.cache import build_once, is_filled
 from lm_core.data.config import UNNAMED, DataConfig
 from lm_core.data.encode import encode
 from lm_core.data.files import find_files, localise
@@ -29,7 +28,8 @@ from lm_core.data.store import (
 )
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError, require
-from lm_core.paths import cache_folder, is_bucket
+from lm_core.storage.cache import build_once, is_filled
+from lm_core.storage.paths import cache_folder, is_bucket
 
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:

@@ -5,7 +5,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from lm_core.data.cache import build_once, hash_of, is_filled
 from lm_core.data.config import UNNAMED, DataConfig
 from lm_core.data.encode import encode
 from lm_core.data.files import File, content_hash, find_files, localise, stamps
@@ -16,7 +15,8 @@ from lm_core.data.store import FORMAT_VERSION, SPLITS, SplitWriter, describe_sou
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.data.vocabulary import fixed_tokenizer, learn_tokenizer
 from lm_core.errors import require
-from lm_core.paths import cache_folder
+from lm_core.storage.cache import build_once, hash_of, is_filled
+from lm_core.storage.paths import cache_folder
 
 log = logging.getLogger(__name__)
 

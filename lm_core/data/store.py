@@ -11,10 +11,10 @@ from typing import IO, Any
 import numpy as np
 from jaxtyping import Integer
 
-from lm_core.data.cache import hash_of
 from lm_core.data.config import UNNAMED
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError, require
+from lm_core.storage.cache import hash_of
 
 FORMAT_VERSION = 1
 MANIFEST = "corpus.json"

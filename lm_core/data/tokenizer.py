@@ -12,7 +12,7 @@ from etils import epath
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from lm_core.errors import UserError, require
-from lm_core.paths import PathLike
+from lm_core.storage.paths import PathLike
 
 END = "<|endoftext|>"
 UNKNOWN = "<unk>"

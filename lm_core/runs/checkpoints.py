@@ -16,11 +16,11 @@ from typing import Any
 from etils import epath
 from jaxtyping import PyTree
 
-from lm_core import hosts
+from lm_core.backend import hosts
 from lm_core.errors import UserError, require
 from lm_core.model import Variables
-from lm_core.paths import is_bucket
-from lm_core.runs.storage import entries, file_sizes, make_durable, write_whole
+from lm_core.storage.files import entries, file_sizes, make_durable, write_whole
+from lm_core.storage.paths import is_bucket
 from lm_core.training.step import TrainState
 
 log = logging.getLogger(__name__)

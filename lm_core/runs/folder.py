@@ -15,7 +15,7 @@ from lm_core.data.store import Corpus
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
 from lm_core.runs.lock import LOCK
-from lm_core.runs.storage import entries, make_durable, partial_name, write_whole
+from lm_core.storage.files import entries, make_durable, partial_name, write_whole
 
 FORMAT_VERSION = 1
 RECORD, METRICS = "config.json", "metrics.jsonl"

@@ -12,8 +12,8 @@ import filelock
 from etils import epath
 
 from lm_core.errors import UserError
-from lm_core.paths import is_bucket
-from lm_core.runs.storage import entries, filesystem, write_whole
+from lm_core.storage.files import entries, filesystem, write_whole
+from lm_core.storage.paths import is_bucket
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from etils import epath
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from lm_core.paths import is_bucket
 from lm_core.runs import dashboard
 from lm_core.runs.folder import METRICS, read_metrics
-from lm_core.runs.storage import entries, make_durable, write_whole
+from lm_core.storage.files import entries, make_durable, write_whole
+from lm_core.storage.paths import is_bucket
 
 EVENTS = "events.out.tfevents."
 UPLOAD_SECONDS = 30.0

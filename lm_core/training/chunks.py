@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Int
 
-from lm_core.compiler import batch_options
+from lm_core.backend.compiler import batch_options
 from lm_core.config import Config
 from lm_core.data.batches import Batch, Layout, Windows, training_windows
 from lm_core.data.store import Corpus

@@ -3,8 +3,8 @@
 import jax
 from jax.sharding import Mesh
 
+from lm_core.backend.devices import cpu_is_halved
 from lm_core.config import Config
-from lm_core.devices import cpu_is_halved
 from lm_core.placement import arrange, declared_variables, largest_splits
 
 MIN_FLOPS = 1e8

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 
-from lm_core import hosts
+from lm_core.backend import hosts
 from lm_core.config import Config
 from lm_core.errors import Diverged, UserError
 from lm_core.runs.checkpoints import Checkpoints, Progress

@@ -9,17 +9,17 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from lm_core.compiler import batch_jit
+from lm_core.backend.compiler import batch_jit
 from lm_core.config import Config
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
+from lm_core.inference.trained import Trained
 from lm_core.model import ModelConfig, Variables
 from lm_core.placement import abstract_variables, shardings
 from lm_core.runs.checkpoints import find_step, restore_state
 from lm_core.runs.folder import Run, is_run, read_run
-from lm_core.runs.resuming import decayed_rate, differences, rate_at
-from lm_core.runs.storage import as_folder
-from lm_core.trained import Trained
+from lm_core.storage.files import as_folder
+from lm_core.training.resuming import decayed_rate, differences, rate_at
 from lm_core.training.step import TrainState, abstract_state, fresh_variables, new_state
 
 log = logging.getLogger(__name__)

@@ -9,17 +9,17 @@ import jax
 from etils import epath
 from jax.sharding import Mesh
 
-from lm_core import hosts
+from lm_core.backend import hosts
 from lm_core.config import Config
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import require
-from lm_core.paths import is_bucket
 from lm_core.runs.checkpoints import Progress, find_step, is_kept_for_good, read_progress, restore_state, saved_steps
 from lm_core.runs.folder import read_metrics, read_run, require_run_or_empty
-from lm_core.runs.resuming import continue_config, reopen_corpus
+from lm_core.storage.paths import is_bucket
 from lm_core.training.halves import halves_mesh
 from lm_core.training.parent import Branch, Load, Weights, open_parent
+from lm_core.training.resuming import continue_config, reopen_corpus
 from lm_core.training.step import TrainState, abstract_state, initial_state
 
 SHARED_FOLDER = "Every host must see the same run folder. Pass a --workdir on a shared file system or in gs://."

@@ -13,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from lm_core import hosts
+from lm_core.backend import hosts
+from lm_core.backend.hardware import mesh_peak_flops
 from lm_core.data.spelling import label
-from lm_core.hardware import mesh_peak_flops
+from lm_core.inference.sampling import Sampling, generate
+from lm_core.inference.scoring import Score, score_split
+from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch
 from lm_core.model import Variables
+from lm_core.optimizer import make_schedule
 from lm_core.placement import abstract_variables, shardings
 from lm_core.runs.checkpoints import Progress, restore_variables, saved_steps
 from lm_core.runs.dashboard import PROJECTOR_TOKENS, write_projector
-from lm_core.sampling import Sampling, generate
-from lm_core.scoring import Score, score_split
-from lm_core.trained import Trained
-from lm_core.training.optimizer import make_schedule
 from lm_core.training.plan import Plan
 from lm_core.training.step import TrainState
 

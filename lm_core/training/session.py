@@ -9,19 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 from etils import epath
 
-from lm_core import hosts
-from lm_core.compiler import return_free_memory
+from lm_core.backend import hosts
+from lm_core.backend.compiler import return_free_memory
 from lm_core.config import Config
 from lm_core.data.batches import Layout
 from lm_core.errors import require
+from lm_core.inference.trained import Trained
 from lm_core.mesh import AXES
 from lm_core.placement import abstract_variables
 from lm_core.runs.checkpoints import Checkpoints, restore_variables
 from lm_core.runs.folder import is_run, require_run_or_empty, write_run
 from lm_core.runs.lock import lock
-from lm_core.runs.storage import explaining_write_errors
 from lm_core.runs.summaries import Summaries
-from lm_core.trained import Trained
+from lm_core.storage.files import explaining_write_errors
 from lm_core.training.chunks import Chunks
 from lm_core.training.loop import Loop, Observer
 from lm_core.training.parent import Load

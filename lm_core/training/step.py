@@ -11,14 +11,14 @@ from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from lm_core.compiler import batch_jit
+from lm_core.backend.compiler import batch_jit
 from lm_core.config import Config
 from lm_core.data.batches import Batch
 from lm_core.loss import total_loss
 from lm_core.mesh import split_rows
 from lm_core.model import Mode, Statistics, Variables
+from lm_core.optimizer import Rates, make_optimizer
 from lm_core.placement import abstract_variables, placed, shardings
-from lm_core.training.optimizer import Rates, make_optimizer
 
 
 class TrainState(NamedTuple):

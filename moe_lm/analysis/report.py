@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from lm_core.data.spelling import label
 from lm_core.errors import UserError, require
+from lm_core.inference.trained import Trained
 from lm_core.model import ModelConfig
 from lm_core.settings import Settings
-from lm_core.trained import Trained
 from moe_lm.analysis.excerpts import excerpt
 from moe_lm.analysis.page import render_page
 from moe_lm.analysis.routes import Domain, collect_routes, middle_windows, spread_windows

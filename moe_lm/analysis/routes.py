@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from lm_core.batching import Batching
-from lm_core.compiler import batch_jit
+from lm_core.backend.compiler import batch_jit
 from lm_core.data.batches import PADDING, Layout, Windows, scoring_windows
 from lm_core.data.store import Split
+from lm_core.inference.batching import Batching
+from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch, load_rows
 from lm_core.model import NO_DOMAIN, Mode, Variables
-from lm_core.trained import Trained
 from moe_lm.config import TransformerConfig
 
 

@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from lm_core.backend.precision import cpu_decoding
 from lm_core.model import Inputs, Mode
-from lm_core.precision import cpu_decoding
-from moe_lm.attention.plain import attend
 from moe_lm.attention.rope import rotate
 from moe_lm.config import TransformerConfig
-from moe_lm.kernels import attention_kernel
+from moe_lm.kernels.attention import attend
+from moe_lm.kernels.choice import attention_kernel
 from moe_lm.layers import Linear
 
 

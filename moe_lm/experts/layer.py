@@ -6,10 +6,10 @@ from jaxtyping import Array, Float, Int
 
 from lm_core.model import Inputs, Mode, Statistics
 from moe_lm.config import TransformerConfig
-from moe_lm.experts.exchange import SPLITS, run_experts
-from moe_lm.experts.few import has_few_choices, run_one_by_one
 from moe_lm.experts.swiglu import Experts, swiglu
-from moe_lm.kernels import expert_kernel
+from moe_lm.kernels.choice import expert_kernel
+from moe_lm.kernels.exchange import SPLITS, run_experts
+from moe_lm.kernels.few import has_few_choices, run_one_by_one
 from moe_lm.layers import sharded_normal
 from moe_lm.routers import RouterLayer, expert_load
 

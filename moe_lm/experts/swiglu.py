@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Float
 
-from lm_core.precision import matmul
+from lm_core.backend.precision import matmul
 
 Matmul = Callable[[Array, Array], Array]
 

@@ -16,9 +16,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from lm_core.errors import UserError, require
+from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch
 from lm_core.model import ModelConfig
-from lm_core.trained import Trained
 from moe_lm.config import TransformerConfig
 from moe_lm.huggingface.settings import write_settings
 from moe_lm.huggingface.tensors import INDEX

@@ -12,9 +12,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from lm_core.decoding import bucket
+from lm_core.backend.programs import clock, run
+from lm_core.inference.decoding import bucket
 from lm_core.model import Head, Inputs, Mode, Variables
-from lm_core.programs import clock, run
 from moe_lm.attention.layer import Attention
 from moe_lm.config import TransformerConfig
 from moe_lm.experts.swiglu import Experts, swiglu

@@ -13,7 +13,7 @@ from etils import epath
 from jax.sharding import Sharding
 
 from lm_core.errors import UserError
-from lm_core.paths import cache_folder
+from lm_core.storage.paths import cache_folder
 from moe_lm.experts.swiglu import Experts
 from moe_lm.huggingface.tensors import ALIGNMENT, Tensor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from lm_core.errors import require
-from lm_core.tasks.files import read_tasks
+from lm_core.inference.tasks import read_tasks
 from octavo.commands import terminal
 from octavo.commands.flags import parse
 from octavo.commands.repeated import Repeated, joined

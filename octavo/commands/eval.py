@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import octavo
 from lm_core.data.config import Format
 from lm_core.errors import require
-from lm_core.scoring import Score
-from lm_core.tasks.accuracy import TaskScore
-from lm_core.tasks.files import read_tasks
+from lm_core.inference.accuracy import TaskScore
+from lm_core.inference.scoring import Score
+from lm_core.inference.tasks import read_tasks
 from octavo.commands import terminal
 from octavo.commands.flags import ScoringFlags, parse
 from octavo.commands.repeated import Repeated, joined

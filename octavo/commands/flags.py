@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 
 import octavo
-from lm_core.hosts import join_hosts
+from lm_core.backend.hosts import join_hosts
 
 T = TypeVar("T")
 ConfigFlags = Annotated[octavo.Config, tyro.conf.FlagConversionOff]

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from rich import progress
 
-from lm_core import hosts
+from lm_core.backend import hosts
+from lm_core.backend.devices import whole_devices
 from lm_core.config import Config
-from lm_core.devices import whole_devices
 from octavo.commands import terminal
 from octavo.commands.signals import StopOnSignal
 

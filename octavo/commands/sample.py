@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tyro.conf import OmitArgPrefixes, UseAppendAction
 
 from lm_core.errors import require
-from lm_core.sampling import Sampling
+from lm_core.inference.sampling import Sampling
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
 

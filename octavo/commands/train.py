@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import octavo
-from lm_core import hosts
+from lm_core.backend import hosts
 from lm_core.errors import require
 from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import as_folder
+from lm_core.storage.files import as_folder
 from octavo.commands import terminal
 from octavo.commands.flags import ConfigFlags, parse, pop_config
 from octavo.commands.progress import TrainingDisplay

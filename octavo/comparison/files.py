@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lm_core.errors import require
-from lm_core.paths import PathLike
+from lm_core.storage.paths import PathLike
 from octavo.comparison.plot import plot
 from octavo.comparison.rows import Row
 from octavo.comparison.table import to_csv

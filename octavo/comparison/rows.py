@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from flax.traverse_util import flatten_dict
 
 from lm_core.errors import require, suggest
-from lm_core.paths import PathLike
-from lm_core.runs.resuming import HARMLESS
-from lm_core.tasks.files import Task, read_tasks
+from lm_core.inference.tasks import Task, read_tasks
+from lm_core.storage.paths import PathLike
+from lm_core.training.resuming import HARMLESS
 from octavo.comparison.runs import Result, count_parameters, find_runs, read_result, with_scores
 from octavo.config_files import load_config
 from octavo.sweeps.outcome import Exam

@@ -14,10 +14,10 @@ from lm_core.config import Config
 from lm_core.errors import UserError, require
 from lm_core.mesh import AXES
 from lm_core.model import ModelConfig
-from lm_core.paths import PathLike
 from lm_core.placement import abstract_variables
 from lm_core.runs.folder import is_run, read_metrics, read_record
-from lm_core.runs.storage import as_folder, entries
+from lm_core.storage.files import as_folder, entries
+from lm_core.storage.paths import PathLike
 from octavo.model import load
 from octavo.sweeps.outcome import Exam, Outcome
 

@@ -13,7 +13,7 @@ from etils import epath
 
 from lm_core.errors import UserError
 from lm_core.runs.folder import read_metrics
-from lm_core.runs.storage import entries, write_whole
+from lm_core.storage.files import entries, write_whole
 from octavo.sweeps.names import short_hash
 from octavo.sweeps.outcome import Outcome
 from octavo.sweeps.space import Draw, Judge, Range, Space, Trial

@@ -7,9 +7,9 @@ from etils import epath
 
 from lm_core.config import Config
 from lm_core.errors import UserError, require
+from lm_core.inference.accuracy import known_items
 from lm_core.runs.folder import count_tokens, is_run, read_record, require_run_or_empty
-from lm_core.runs.resuming import HARMLESS, differences
-from lm_core.tasks.accuracy import known_items
+from lm_core.training.resuming import HARMLESS, differences
 from octavo.sweeps.outcome import Exam
 from octavo.sweeps.space import Trial
 from octavo.training import plan

@@ -8,9 +8,9 @@ from typing import Literal
 
 from etils import epath
 
-from lm_core.runs.storage import write_whole
-from lm_core.tasks.accuracy import TaskScore, score_task
-from lm_core.tasks.files import Task
+from lm_core.inference.accuracy import TaskScore, score_task
+from lm_core.inference.tasks import Task
+from lm_core.storage.files import write_whole
 from octavo.evaluation import evaluate
 from octavo.model import Model
 

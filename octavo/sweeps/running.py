@@ -11,10 +11,10 @@ from etils import epath
 
 from lm_core.config import Config
 from lm_core.errors import Diverged, UserError, require
-from lm_core.paths import PathLike
+from lm_core.inference.tasks import read_tasks
 from lm_core.runs.folder import is_run
-from lm_core.runs.storage import as_folder
-from lm_core.tasks.files import read_tasks
+from lm_core.storage.files import as_folder
+from lm_core.storage.paths import PathLike
 from lm_core.training.loop import Observer
 from octavo.config_files import load_config, read_from_file
 from octavo.model import load

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from lm_core.config import Config
 from lm_core.errors import UserError, require
-from lm_core.paths import PathLike
+from lm_core.storage.paths import PathLike
 from octavo.config_files import override
 from octavo.sweeps.names import label, trial_name
 

@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from lm_core.errors import UserError, require
-from moe_lm.attention.flash import MIN_LENGTH
-from moe_lm.attention.plain import causal_attention
 from moe_lm.config import TransformerConfig
-from moe_lm.experts.dispatch import dispatch
 from moe_lm.experts.swiglu import Experts, swiglu
-from moe_lm.kernels import attention_kernel, expert_kernel, platform
+from moe_lm.kernels.attention import causal_attention
+from moe_lm.kernels.choice import attention_kernel, expert_kernel, platform
+from moe_lm.kernels.dispatch import dispatch
+from moe_lm.kernels.flash import MIN_LENGTH
 
 LARGEST = 2048
 """Widths and lengths are the model's own up to here, where the TPU's kernels have reached their largest tiles."""

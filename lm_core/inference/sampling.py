@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from lm_core.backend.programs import clock
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.decoding import CHUNK, NO_TOKEN, Job, bucket, decode
-from lm_core.drawing import Rule
 from lm_core.errors import require
+from lm_core.inference.decoding import CHUNK, NO_TOKEN, Job, bucket, decode
+from lm_core.inference.drawing import Rule
+from lm_core.inference.trained import Trained
 from lm_core.mesh import load_rows
 from lm_core.model import NO_DOMAIN, Inputs
-from lm_core.programs import clock
 from lm_core.settings import Settings
-from lm_core.trained import Trained
 
 MAX_ROWS = 64
 MAX_PROMPT_TOKENS = 8192

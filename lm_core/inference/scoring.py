@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from lm_core.batching import Batching
-from lm_core.compiler import batch_jit
+from lm_core.backend.compiler import batch_jit
 from lm_core.data.batches import Layout, Windows, scoring_windows
 from lm_core.data.store import Split
+from lm_core.inference.batching import Batching
+from lm_core.inference.trained import Trained
 from lm_core.loss import token_losses
 from lm_core.mesh import fetch, load_rows
 from lm_core.model import ModelConfig, Variables
-from lm_core.trained import Trained
 
 
 @dataclass(frozen=True)

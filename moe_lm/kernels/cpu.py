@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
-from lm_core.precision import contract, sum_of_outer_products
-from moe_lm.experts.dispatch import Groups
+from lm_core.backend.precision import contract, sum_of_outer_products
 from moe_lm.experts.swiglu import Experts, activate
-from moe_lm.experts.tiles import Tile, Tiles, cut, for_each_tile, pad_groups, tile_heights
+from moe_lm.kernels.dispatch import Groups
+from moe_lm.kernels.tiles import Tile, Tiles, cut, for_each_tile, pad_groups, tile_heights
 
 
 def grouped_swiglu(

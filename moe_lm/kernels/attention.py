@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from lm_core.precision import contract
+from lm_core.backend.precision import contract
 
 LONG = 1024
 """Past this length the backward pass computes the scores again, since keeping them takes its square in memory."""

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from lm_core.drawing import Rule, draw
+from lm_core.backend.programs import run
+from lm_core.inference.drawing import Rule, draw
+from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch, split_rows
 from lm_core.model import Inputs, Mode, ModelConfig, Variables
 from lm_core.placement import abstract_variables
-from lm_core.programs import run
-from lm_core.trained import Trained
 
 CHUNK = 64
 """The most steps in one call of the loop."""

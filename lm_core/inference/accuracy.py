@@ -10,9 +10,9 @@ from jaxtyping import Float
 
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError, require
-from lm_core.likelihood import encode_request, likelihoods
-from lm_core.tasks.files import Item, Task
-from lm_core.trained import Trained
+from lm_core.inference.likelihood import encode_request, likelihoods
+from lm_core.inference.tasks import Item, Task
+from lm_core.inference.trained import Trained
 
 
 @dataclass(frozen=True)

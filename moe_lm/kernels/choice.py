@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_lm.attention import flash
-from moe_lm.attention.plain import causal_attention
 from moe_lm.config import TransformerConfig
-from moe_lm.experts import cpu, gpu
-from moe_lm.experts.dispatch import Kernel
+from moe_lm.kernels import cpu, flash, gpu
+from moe_lm.kernels.attention import causal_attention
+from moe_lm.kernels.dispatch import Kernel
 
 
 def platform(config: TransformerConfig) -> str:
@@ -45,6 +44,6 @@ def _largest_cudnn_head() -> int:
 def check_kernels(config: TransformerConfig, seq_len: int) -> None:
     """The CPU's kernels are covered by the tests, and need no check at start-up."""
     if platform(config) != "cpu":
-        from moe_lm.kernel_check import check
+        from moe_lm.kernels.check import check
 
         check(config, seq_len)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from lm_core.errors import UserError, require
-from lm_core.paths import PathLike
+from lm_core.storage.paths import PathLike
 
 SPLIT_NAMES = {"train", "dev", "val", "valid", "validation", "test", "data"}
 """File names that say nothing of the task, and could be mistaken for a split of the corpus."""

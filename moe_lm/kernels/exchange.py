@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from lm_core.mesh import ROWS, axis_size, on_each_device
-from moe_lm.experts.dispatch import Kernel, dispatch
 from moe_lm.experts.swiglu import Experts
+from moe_lm.kernels.dispatch import Kernel, dispatch
 
 SPLITS = Experts._make([P("expert", "fsdp", None), P("expert", "fsdp", None), P("expert", None, "fsdp")])
 """How a stack of experts is split."""

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
+from lm_core.backend.hosts import find_cluster
 from lm_core.errors import UserError
-from lm_core.hosts import find_cluster
 
 _is_halved = False
 

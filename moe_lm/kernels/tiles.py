@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
-from moe_lm.experts.dispatch import Groups
+from moe_lm.kernels.dispatch import Groups
 
 Carry = TypeVar("Carry")
 Number = TypeVar("Number", int, Array)

@@ -10,7 +10,7 @@ import fsspec
 from etils import epath
 
 from lm_core.errors import UserError, require
-from lm_core.paths import PathLike, is_bucket
+from lm_core.storage.paths import PathLike, is_bucket
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

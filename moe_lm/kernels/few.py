@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from lm_core.precision import cpu_decoding
+from lm_core.backend.precision import cpu_decoding
 from moe_lm.experts.swiglu import Experts, swiglu
 
 MAX_CHOICES_PER_EXPERT = 8

@@ -14,9 +14,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from lm_core.devices import cores
-from lm_core.paths import cache_folder
-from lm_core.precision import contract
+from lm_core.backend.devices import cores
+from lm_core.backend.precision import contract
+from lm_core.storage.paths import cache_folder
 
 HALF_PRECISION_TFLOPS = {
     # NVIDIA's data sheets, without sparsity. The first match counts.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from lm_core.mesh import ROWS, on_each_device
-from moe_lm.attention.plain import causal_attention
+from moe_lm.kernels.attention import causal_attention
 
 MIN_LENGTH = 128
 """Shorter rows have few scores, and take the plain path. Longer ones are padded to a multiple of this."""

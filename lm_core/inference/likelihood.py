@@ -14,15 +14,15 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
-from lm_core.batching import Batching
-from lm_core.compiler import batch_jit
+from lm_core.backend.compiler import batch_jit
 from lm_core.data.batches import PADDING, Batch
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.decoding import bucket
+from lm_core.inference.batching import Batching
+from lm_core.inference.decoding import bucket
+from lm_core.inference.trained import Trained
 from lm_core.loss import chunk_tokens, token_losses
 from lm_core.mesh import ROWS, fetch, load_rows, on_each_device
 from lm_core.model import NO_DOMAIN, Head, Inputs, ModelConfig, Variables
-from lm_core.trained import Trained
 
 MIN_WIDTH = 64
 LONG = 512

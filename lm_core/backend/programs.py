@@ -9,9 +9,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from lm_core.compiler import decoding_options
+from lm_core.backend.compiler import decoding_options
+from lm_core.backend.precision import cpu_decoding
 from lm_core.placement import is_lone_cpu
-from lm_core.precision import cpu_decoding
 
 _compiling_seconds = 0.0
 

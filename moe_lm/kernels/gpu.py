@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from moe_lm.experts.dispatch import on_sorted_rows
 from moe_lm.experts.swiglu import Experts, narrow, swiglu, widen
+from moe_lm.kernels.dispatch import on_sorted_rows
 
 Carry = TypeVar("Carry")
 

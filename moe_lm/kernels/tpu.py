@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jaxtyping import Array, Float, Int
 
-from moe_lm.experts.dispatch import on_sorted_rows
 from moe_lm.experts.swiglu import Experts, narrow, widen
+from moe_lm.kernels.dispatch import on_sorted_rows
 
 LANES = 128
 """Every side of a tile is a multiple of this."""

@@ -12,8 +12,8 @@ from lm_core.data.config import LEARNED_TOKENIZERS, PATH_SETTINGS
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import UserError
+from lm_core.optimizer import make_schedule
 from lm_core.runs.folder import Run, count_tokens, read_record
-from lm_core.training.optimizer import make_schedule
 
 log = logging.getLogger(__name__)
 

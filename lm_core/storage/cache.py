@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lm_core.errors import UserError
-from lm_core.paths import cache_folder
+from lm_core.storage.paths import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Devices, hosts, precision and compiler options. All tuning for CPUs is here."""

@@ -1,0 +1,1 @@
+"""How attention and the experts are computed on each platform."""
