@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test lint peers
+.PHONY: train test test-slow lint peers
 
 train: $(VENV)/has-octavo
 	$(BIN)/python train.py --config=configs/moe.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m 'not slow' $(ARGS)
+
+# The tests that start several processes or a browser, and every block of code in the docs.
+test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check
