@@ -97,10 +97,6 @@ def arrange(devices: Sequence[Any], sizes: tuple[int, ...]) -> Mesh:
     return Mesh(grid, AXES, axis_types=_AUTO)
 
 
-def is_lone_cpu(mesh: Mesh) -> bool:
-    return mesh.size == 1 and mesh.devices.item().platform == "cpu"
-
-
 def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 

@@ -7,7 +7,8 @@ import numpy as np
 from lm_core.data.batches import Windows, scoring_windows
 from lm_core.data.store import Corpus, Split
 from lm_core.errors import require
-from lm_core.inference.scoring import Score, score_windows
+from lm_core.inference.forward import forward_batches
+from lm_core.inference.scoring import Score, measure_losses
 from lm_core.inference.trained import Trained
 from mlp_lm.ngram import KneserNey
 
@@ -38,7 +39,8 @@ def score_with_ngram(
         def read(rows: np.ndarray) -> Windows:
             return scoring_windows(split, model.layout, rows * model.seq_len, domain)
 
-        batches = score_windows(model, read, -(-split.tokens // model.seq_len), options["batch_size"])
+        count = -(-split.tokens // model.seq_len)
+        batches = forward_batches(model, measure_losses, read, count, batch_size=options["batch_size"])
         ours = np.concatenate([batch[is_target] for batch, is_target in batches])
         losses = -np.logaddexp(np.log(weight) - losses, np.log1p(-weight) - ours)
     return Score(float(losses.sum()), split.tokens, split.bytes)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import octavo
-from lm_core.inference.batching import Batching
+from lm_core.backend.cpu import map_in_pairs
 from lm_core.model import Inputs
 from tests.helpers import logits, made_up_words, moe_config, snapshot
 
@@ -52,15 +52,14 @@ def test_opening_scoring_and_sampling_change_nothing(mlp_run):
     assert snapshot(mlp_run.run.folder) == before
 
 
-def test_batches_come_back_in_order_and_few_are_read_ahead(moe_run):
+def test_batches_come_back_in_order_and_few_are_read_ahead():
     read = []
 
     def compute(number):
         time.sleep(0.02 * (number % 2))
-        return number, jax.sharding.get_abstract_mesh().shape
+        return number
 
-    batching = Batching(moe_run.mesh, rows=1, in_pairs=True)
-    for number, result in enumerate(batching.map(compute, (read.append(n) or n for n in range(9)))):
-        assert result == (number, moe_run.mesh.shape)
+    for number, result in enumerate(map_in_pairs(compute, (read.append(n) or n for n in range(9)))):
+        assert result == number
         assert len(read) <= number + 3
     assert number == 8

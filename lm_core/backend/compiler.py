@@ -1,9 +1,7 @@
 """Compiling for a CPU. XLA does not promise to keep these options, and only speed and rounding depend on them."""
 
-import ctypes
 import functools
 import os
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -34,12 +32,6 @@ def batch_jit(function: Callable[..., Any], **settings: Any) -> Callable[..., An
     """`jax.jit` with `batch_options`, which are looked up at the first call, since that starts the back end."""
     jitted = functools.cache(lambda: jax.jit(function, compiler_options=batch_options(), **settings))
     return lambda *arguments: jitted()(*arguments)
-
-
-def return_free_memory() -> None:
-    """Compiling leaves hundreds of megabytes in small free blocks, which glibc keeps and arrays cannot use."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 @functools.cache

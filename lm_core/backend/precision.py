@@ -1,6 +1,7 @@
 """Mixed precision: matmuls read narrow operands and add up in float32."""
 
 import functools
+import os
 import pathlib
 
 import jax
@@ -8,15 +9,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-cpu_decoding = jax.make_user_context(False)
-"""Set while tracing a program that decodes on one CPU, and that is compiled with `compiler.decoding_options`."""
-
-FEW_ROWS = 4
+from lm_core.backend import cpu
+from lm_core.errors import require
 
 
 @functools.cache
 def fastest_dtype() -> str:
     """bfloat16 where the hardware multiplies it natively. Emulated, it is slower than float32."""
+    if chosen := os.environ.get("OCTAVO_DTYPE"):
+        require(chosen in ("bfloat16", "float32"), f"OCTAVO_DTYPE must be bfloat16 or float32, not {chosen!r}.")
+        return chosen
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         cpuinfo = pathlib.Path("/proc/cpuinfo")
@@ -46,18 +48,9 @@ def matmul(
     x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
 ) -> Float[Array, "*rows outputs"]:
     """`x @ weight.T` in the precision of `x`. The result has `dtype`, by default that of `x`."""
-    if cpu_decoding.value and x.size <= FEW_ROWS * x.shape[-1]:
-        return _multiply_and_sum(x, weight).astype(dtype or x.dtype)
+    if cpu.decodes_few_rows(x):
+        return cpu.multiply_and_sum(x, weight).astype(dtype or x.dtype)
     return contract("...i,oi->...o", x, weight, dtype or x.dtype)
-
-
-def _multiply_and_sum(
-    x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
-) -> Float[Array, "*rows outputs"]:
-    """A dot would first copy a weight that is narrow, or is a slice of a stack. This reads it once, where it lies."""
-    rows = jax.lax.optimization_barrier(x.reshape(1, -1, x.shape[-1]).astype(jnp.float32))
-    sums = jnp.sum(weight.astype(x.dtype).astype(jnp.float32)[:, None] * rows, axis=-1)
-    return sums.T.reshape(*x.shape[:-1], -1)
 
 
 def _matmul_forward(x: Array, weight: Array, dtype: DTypeLike | None) -> tuple[Array, tuple[Array, Array]]:

@@ -9,9 +9,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from lm_core.backend import cpu
 from lm_core.backend.compiler import decoding_options
-from lm_core.backend.precision import cpu_decoding
-from lm_core.placement import is_lone_cpu
 
 _compiling_seconds = 0.0
 
@@ -51,8 +50,8 @@ def _compile(function: Callable[..., Any], mesh: Mesh, structure: Any, kinds: tu
         jax.ShapeDtypeStruct(shape, dtype, sharding=sharding or NamedSharding(mesh, P()))
         for shape, dtype, sharding in kinds
     )
-    with jax.set_mesh(mesh), cpu_decoding(is_lone_cpu(mesh)):
+    with jax.set_mesh(mesh), cpu.decoding(cpu.is_lone_cpu(mesh)):
         lowered = jax.jit(function, donate_argnums=0).lower(*arguments)
-        program = lowered.compile(decoding_options() if is_lone_cpu(mesh) else None)
+        program = lowered.compile(decoding_options() if cpu.is_lone_cpu(mesh) else None)
     _compiling_seconds += time.perf_counter() - started
     return program

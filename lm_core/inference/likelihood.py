@@ -7,22 +7,21 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
-from lm_core.backend.compiler import batch_jit
 from lm_core.data.batches import PADDING, Batch
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.inference.batching import Batching
 from lm_core.inference.decoding import bucket
+from lm_core.inference.forward import forward_batches
 from lm_core.inference.trained import Trained
 from lm_core.loss import chunk_tokens, token_losses
-from lm_core.mesh import ROWS, fetch, load_rows, on_each_device
-from lm_core.model import NO_DOMAIN, Head, Inputs, ModelConfig, Variables
+from lm_core.mesh import ROWS, on_each_device
+from lm_core.model import NO_DOMAIN, Head, Inputs, Output
 
 MIN_WIDTH = 64
 LONG = 512
@@ -72,12 +71,18 @@ def likelihoods(
     pieces.sort(key=lambda piece: -len(piece.inputs))
     nats, misses = np.zeros((2, len(requests)))
     done, total = 0, sum(len(piece.targets) for piece in pieces)
-    vocab_size = model.tokenizer.vocab_size if check_greedy else None
-    for batch, owners, (losses, choices) in _scored_batches(model, pieces, vocab_size, batch_size):
-        is_target = batch.targets >= 0
-        np.add.at(nats, owners[is_target], losses[is_target])
-        np.add.at(misses, owners[is_target], (choices != batch.targets)[is_target])
-        on_progress(done := done + int(is_target.sum()), total)
+    measure = _Measure(model.tokenizer.vocab_size if check_greedy else None)
+    for _, similar in itertools.groupby(pieces, lambda piece: len(piece.inputs) > LONG):
+        group = list(similar)
+        width = bucket(len(group[0].inputs), MIN_WIDTH)
+        batch, owners = _fill(_pack(group, width), width, model.config.lookback)
+        read, end = functools.partial(_take_rows, batch), 0
+        for losses, choices in forward_batches(model, measure, read, len(owners), length=width, batch_size=batch_size):
+            rows = slice(end, end := end + len(losses))
+            is_target = batch.targets[rows] >= 0
+            np.add.at(nats, owners[rows][is_target], losses[is_target])
+            np.add.at(misses, owners[rows][is_target], (choices != batch.targets[rows])[is_target])
+            on_progress(done := done + int(is_target.sum()), total)
     return Likelihoods(-nats, misses == 0 if check_greedy else None)
 
 
@@ -92,25 +97,6 @@ def _cut(model: Trained, index: int, request: Request) -> Iterator[_Piece]:
         end = min(first + stride, len(tokens))
         start = first - 1 - lookback if lookback else end - 1 - window
         yield _Piece(index, tokens[max(0, start) : end - 1], tokens[first:end])
-
-
-def _scored_batches(
-    model: Trained, pieces: list[_Piece], vocab_size: int | None, batch_size: int | None
-) -> Iterator[tuple[Batch, Int[np.ndarray, "batch predictions"], tuple[np.ndarray, np.ndarray]]]:
-    """Batches of pieces, which come longest first, with the request that each target belongs to and their `_score`."""
-
-    def score(height: int, width: int, rows: list[list[_Piece]]) -> tuple[Batch, np.ndarray, Any]:
-        batch, owners = _fill(rows, height, width, model.config.lookback)
-        placed = load_rows(functools.partial(_take_rows, batch), height, model.mesh)
-        return batch, owners, fetch(_score(model.config, vocab_size, model.variables, placed))
-
-    for _, similar in itertools.groupby(pieces, lambda piece: len(piece.inputs) > LONG):
-        group = list(similar)
-        width = bucket(len(group[0].inputs), MIN_WIDTH)
-        rows = _pack(group, width)
-        batching = Batching.of(model.mesh, width, len(rows), batch_size)
-        batches = (rows[first : first + batching.rows] for first in range(0, len(rows), batching.rows))
-        yield from batching.map(functools.partial(score, batching.rows, width), batches)
 
 
 def _pack(pieces: list[_Piece], width: int) -> list[list[_Piece]]:
@@ -130,10 +116,9 @@ def _pack(pieces: list[_Piece], width: int) -> list[list[_Piece]]:
     return rows
 
 
-def _fill(
-    rows: list[list[_Piece]], height: int, width: int, lookback: int
-) -> tuple[Batch, Int[np.ndarray, "batch predictions"]]:
-    tokens, positions, documents, owners = np.zeros((4, height, lookback + width), np.int32)
+def _fill(rows: list[list[_Piece]], width: int, lookback: int) -> tuple[Batch, Int[np.ndarray, "batch predictions"]]:
+    """The rows as one batch, and the request that each target belongs to."""
+    tokens, positions, documents, owners = np.zeros((4, len(rows), lookback + width), np.int32)
     targets = np.full_like(tokens, PADDING)
     for row, pieces in enumerate(rows):
         end = lookback
@@ -142,7 +127,7 @@ def _fill(
             place = row, slice(start, end)
             tokens[place], positions[place], documents[place] = piece.inputs, np.arange(end - start), start + 1
             owners[place], targets[row, end - len(piece.targets) : end] = piece.request, piece.targets
-    inputs = Inputs._make((tokens, positions, documents, np.full(height, NO_DOMAIN, np.int32)))
+    inputs = Inputs._make((tokens, positions, documents, np.full(len(rows), NO_DOMAIN, np.int32)))
     return Batch._make((inputs, targets[:, lookback:])), owners[:, lookback:]
 
 
@@ -150,19 +135,23 @@ def _take_rows(batch: Batch, rows: Int[np.ndarray, " rows"]) -> Batch:
     return jax.tree.map(lambda array: array[rows], batch)
 
 
-@functools.partial(batch_jit, static_argnums=(0, 1))
-def _score(
-    config: ModelConfig, vocab_size: int | None, variables: Variables, batch: Batch
-) -> tuple[Float[Array, "batch predictions"], Int[Array, "batch predictions"]]:
+class _Measure(NamedTuple):
     """Each target's loss and, given `vocab_size`, the likeliest token in its place. That costs a second head."""
-    output = config.apply(variables, batch.inputs)
-    losses = token_losses(output, batch.targets)
-    if vocab_size is None:
-        return losses, batch.targets
 
-    def first_choices(head: Head, features: Float[Array, "batch predictions dim"]) -> Int[Array, "batch predictions"]:
+    vocab_size: int | None
+
+    def __call__(
+        self, output: Output, batch: Batch
+    ) -> tuple[Float[Array, "batch predictions"], Int[Array, "batch predictions"]]:
+        losses = token_losses(output, batch.targets)
+        if self.vocab_size is None:
+            return losses, batch.targets
+        return losses, on_each_device(self.first_choices, P(), ROWS)(output.head, output.features)
+
+    def first_choices(
+        self, head: Head, features: Float[Array, "batch predictions dim"]
+    ) -> Int[Array, "batch predictions"]:
         size = math.gcd(math.prod(features.shape[:2]), bucket(chunk_tokens(*head.weight.shape) // 2))
         chunks = features.reshape(-1, size, features.shape[-1])
-        return jax.lax.map(lambda chunk: head(chunk)[:, :vocab_size].argmax(axis=1), chunks).reshape(features.shape[:2])
-
-    return losses, on_each_device(first_choices, P(), ROWS)(output.head, output.features)
+        choices = jax.lax.map(lambda chunk: head(chunk)[:, : self.vocab_size].argmax(axis=1), chunks)
+        return choices.reshape(features.shape[:2])

@@ -17,7 +17,7 @@ from lm_core.backend import hosts
 from lm_core.backend.hardware import mesh_peak_flops
 from lm_core.data.spelling import label
 from lm_core.inference.sampling import Sampling, generate
-from lm_core.inference.scoring import Score, score_split
+from lm_core.inference.scoring import Score, score_batches
 from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch
 from lm_core.model import Variables
@@ -131,13 +131,13 @@ class Reports:
 
     def _score(self, model: Trained, domain: int, after_each_batch: Callable[[], None]) -> Score:
         sources = list(self._plan.corpus.sources.values())
-        return score_split(
-            model,
-            sources[domain].splits["validation"],
-            domain=domain,
-            max_tokens=max(1, self._config.eval_tokens // len(sources)),
-            on_progress=lambda done, total: after_each_batch(),
-        )
+        split, parts = sources[domain].splits["validation"], []
+        for part in score_batches(
+            model, split, domain=domain, max_tokens=max(1, self._config.eval_tokens // len(sources))
+        ):
+            parts.append(part)
+            after_each_batch()
+        return Score.total(parts)
 
 
 @jax.jit

@@ -10,7 +10,7 @@ import jax
 from etils import epath
 
 from lm_core.backend import hosts
-from lm_core.backend.compiler import return_free_memory
+from lm_core.backend.cpu import return_free_memory
 from lm_core.config import Config
 from lm_core.data.batches import Layout
 from lm_core.errors import require

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from lm_core.backend.compiler import batch_jit
 from lm_core.data.batches import PADDING, Layout, Windows, scoring_windows
 from lm_core.data.store import Split
-from lm_core.inference.batching import Batching
+from lm_core.inference.forward import rows_per_batch
 from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch, load_rows
 from lm_core.model import NO_DOMAIN, Mode, Variables
@@ -70,17 +70,17 @@ def collect_routes(
     # Scoring never feeds in the last token of running text, since nothing is predicted from it. Here it counts.
     split, layout = dataclasses.replace(domain.split, tokens=len(domain.split.stream)), model.layout
     # Whatever the number of windows, a batch has one shape, so that all domains share one compilation.
-    batching = Batching.of(model.mesh, model.seq_len, sys.maxsize, batch_size)
-    rows = batching.rows
+    rows = rows_per_batch(model, model.seq_len, sys.maxsize, batch_size)
 
     def route(batch: Int[np.ndarray, " batch"]) -> tuple[Routes, int]:
         padded = np.pad(batch, (0, rows - len(batch)), constant_values=split.tokens)
         windows = load_rows(lambda mine: scoring_windows(split, layout, padded[mine], domain.id), rows, model.mesh)
-        routes, is_real = fetch(_route(model.config, layout, model.variables, windows))
+        with jax.set_mesh(model.mesh):
+            routes, is_real = fetch(_route(model.config, layout, model.variables, windows))
         return routes.select(is_real), len(batch)
 
     parts = []
-    for routes, count in batching.map(route, np.split(starts, range(rows, len(starts), rows))):
+    for routes, count in map(route, np.split(starts, range(rows, len(starts), rows))):
         parts.append(routes)
         on_windows(count)
     return Routes.join(parts)

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from lm_core.backend.precision import cpu_decoding
+from lm_core.backend import cpu
 from lm_core.model import Inputs, Mode
 from moe_lm.attention.rope import rotate
 from moe_lm.config import TransformerConfig
@@ -33,7 +33,7 @@ class Attention(nn.Module):
 
         window = config.sliding_window or max(length, mode.decode_length)
         # A CPU would widen the whole of a narrow cache at every step.
-        cache_dtype = jnp.float32 if cpu_decoding.value else x.dtype
+        cache_dtype = jnp.float32 if cpu.decoding.value else x.dtype
         new_keys, new_values = (array.swapaxes(1, 2).astype(cache_dtype) for array in (keys, values))
         if self.has_variable("cache", "keys"):
             past = self.extend_cache(new_keys, new_values, inputs.positions, window)

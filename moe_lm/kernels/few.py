@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from lm_core.backend.precision import cpu_decoding
+from lm_core.backend import cpu
 from moe_lm.experts.swiglu import Experts, swiglu
 
 MAX_CHOICES_PER_EXPERT = 8
 
 
 def has_few_choices(choices: Int[Array, "batch length k"], num_experts: int) -> bool:
-    return cpu_decoding.value and choices.size <= MAX_CHOICES_PER_EXPERT * num_experts
+    return cpu.decoding.value and choices.size <= MAX_CHOICES_PER_EXPERT * num_experts
 
 
 def run_one_by_one(
