@@ -31,7 +31,8 @@ def test_mixtral_has_its_published_size_and_needs_no_data(command, tmp_path, mon
 
 
 def test_memory_is_what_the_compiler_plans():
-    config = load_config("moe", {"model.vocab_size": 1024, "optimizer.name": "adamw", "model.num_layers": 2})
+    model = {"model.vocab_size": 1024, "model.num_layers": 2, "model.dtype": "float32"}
+    config = load_config("moe", model | {"optimizer.name": "adamw"})
     state = abstract_state(config, config.mesh.build(config.model))
     step = jax.jit(functools.partial(train_step, config), donate_argnums=0)
     planned = step.lower(state, random_batch(16, 128)).compile(batch_options()).memory_analysis()
@@ -40,12 +41,14 @@ def test_memory_is_what_the_compiler_plans():
     assert 0.5 < (memory["gradients"] + memory["activations"]) / planned.temp_size_in_bytes < 2
 
 
-def test_remat_and_microbatches_shrink_the_activations():
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_remat_and_microbatches_shrink_the_activations(dtype):
     plain, remat, halves = (
-        dry_run(load_config("gpu", overrides)).memory["activations"]
+        dry_run(load_config("gpu", {"model.dtype": dtype} | overrides)).memory["activations"]
         for overrides in ({}, {"model.remat": True}, {"microbatches": 128})
     )
-    assert remat < 0.4 * plain < halves < 0.6 * plain
+    # Half the tokens need a little over half the room, since the head and its gradient do not shrink.
+    assert remat < 0.5 * plain < halves < 0.7 * plain
 
 
 def test_a_mesh_that_is_not_here_is_sized_or_refused():

@@ -145,3 +145,13 @@ def test_a_shuffle_stays_in_its_groups_and_mixes_them():
 def test_a_token_that_gives_its_domain_away_leaves_nothing_to_tell():
     tokens = np.random.default_rng(0).integers(77, size=999)
     assert Information(tokens % 3, given=tokens).uncertainty == 0
+
+
+def test_each_layer_keeps_its_own_number_and_its_own_count_of_experts():
+    tokens = np.arange(64)
+    experts = np.stack([tokens % 4, tokens % 8], axis=1)[..., None]
+    routes = {"text": Routes(tokens, tokens > 0, experts, np.ones(experts.shape))}
+    figures = routing_figures(routes, [4, 8], str, [1, 5])
+    found = [(layer["layer"], layer["load"], layer["repeats"]["any_choice"]["uniform"]) for layer in figures["layers"]]
+    assert found == [(1, [1 / 4] * 4, 1 / 4), (5, [1 / 8] * 8, 1 / 8)]
+    assert [layer["layer"] for layer in routing_figures(routes, 8, str)["layers"]] == [0, 1]

@@ -25,13 +25,13 @@ def render_page(title: str, figures: dict[str, Any], shown: list[int], excerpts:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     environment.filters.update(percent=percent, bits=bits, heat=heat, thousands="{:,}".format)
     environment.globals.update(ticks=ticks)
-    domains = figures["domains"]
+    domains, by_number = figures["domains"], {layer["layer"]: layer for layer in figures["layers"]}
     colours = dict(zip(domains, DOMAIN_COLOURS, strict=False)) if len(domains) <= len(DOMAIN_COLOURS) else {}
     return environment.get_template("page.html").render(
         figures,
         title=title,
         generator=GENERATOR,
-        shown=[figures["layers"][layer] for layer in shown],
+        shown=[by_number[layer] for layer in shown],
         excerpts=excerpts,
         expert_colours=EXPERT_COLOURS,
         domain_colours=colours,

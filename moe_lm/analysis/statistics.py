@@ -1,7 +1,7 @@
 """From routes to the report's figures. docs/analysis.md defines each of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,16 @@ MIN_COUNT = 3
 Choices = Integer[np.ndarray, "tokens k"]
 
 
-def routing_figures(routes: dict[str, Routes], num_experts: int, label: Callable[[int], str]) -> dict[str, Any]:
-    """The figures of every layer, from each domain's routes."""
+def routing_figures(
+    routes: dict[str, Routes],
+    num_experts: int | Sequence[int],
+    label: Callable[[int], str],
+    layers: Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """The figures of every sparse layer, from each domain's routes.
+
+    `layers` are the model's own numbers for the layers in `routes`. `num_experts` is one number, or one per layer.
+    """
     names, parts = list(routes), routes.values()
     tokens, follows = np.concatenate([part.tokens for part in parts]), np.concatenate([part.follows for part in parts])
     domains = np.repeat(np.arange(len(names)), [len(part.tokens) for part in parts])
@@ -29,9 +37,11 @@ def routing_figures(routes: dict[str, Routes], num_experts: int, label: Callable
     }
     placebo, neighbours = Placebo(domains, tokens, follows), Neighbours(follows, domains, names)
     _, num_layers, top_k = routes[names[0]].experts.shape
+    numbers = range(num_layers) if layers is None else layers
+    counts = np.broadcast_to(num_experts, num_layers).tolist()
 
-    def layer_figures(layer: int) -> dict[str, Any]:
-        by_domain = {name: part.experts[:, layer] for name, part in routes.items()}
+    def layer_figures(index: int, layer: int, num_experts: int) -> dict[str, Any]:
+        by_domain = {name: part.experts[:, index] for name, part in routes.items()}
         choices = np.concatenate(list(by_domain.values()))
         first = choices[:, 0].copy()
         widths = {"first_choice": 1, "any_choice": top_k}
@@ -51,11 +61,11 @@ def routing_figures(routes: dict[str, Routes], num_experts: int, label: Callable
         }
 
     return {
-        "num_experts": num_experts,
+        "num_experts": max(counts),
         "top_k": top_k,
         "domain_entropy": questions["domain"].uncertainty,
         "domain_entropy_given_token": questions["domain_given_token"].uncertainty,
-        "layers": [layer_figures(layer) for layer in range(num_layers)],
+        "layers": [layer_figures(*layer) for layer in zip(range(num_layers), numbers, counts, strict=True)],
     }
 
 
@@ -69,7 +79,7 @@ class Neighbours:
     def __init__(self, follows: Bool[np.ndarray, " tokens"], domains: Labels, names: list[str]) -> None:
         self.second = np.flatnonzero(follows)
         self.by_domain = {name: domains[self.second] == index for index, name in enumerate(names)}
-        # Strangers come from the same domain, or experts that favour a domain would look like experts that linger.
+        # Random pairs come from one domain. Otherwise an expert that favours a domain would seem to repeat.
         self.strangers = self.second[shuffle_within(domains[self.second], np.random.default_rng(0))]
 
     def repeats(self, choices: Choices, num_experts: int) -> dict[str, Any]:
@@ -91,7 +101,7 @@ class Neighbours:
 def characteristic_tokens(
     tokens: Labels, experts: Labels, num_experts: int, label: Callable[[int], str]
 ) -> list[list[dict[str, Any]]]:
-    """For each expert, the tokens that add most to I(expert; token): both frequent and loyal to it."""
+    """For each expert, the tokens that add most to I(expert; token): they are frequent, and mostly go to it."""
     _, where, counts = np.unique(pair(tokens, experts), return_index=True, return_counts=True)
     token, expert = tokens[where], experts[where]
     loyalty = counts / np.bincount(tokens)[token]
