@@ -1,12 +1,9 @@
-"""`octavo routing` from text files to the page, and the page in a browser."""
+"""`octavo routing` from text files to the page. test_routing_page.py opens it in a browser."""
 
 import dataclasses
 import html
 import json
 import os
-import re
-import shutil
-import subprocess
 from dataclasses import dataclass
 from html.parser import HTMLParser
 
@@ -196,70 +193,3 @@ def test_a_page_of_64_experts_and_32_layers_is_small_and_keeps_names_as_text():
     assert (tags.count("script"), tags.count("img")) == (1, 0)
     assert all(f"<bdi>{name}</bdi>" in html.unescape(page) for name in NAMES)
     assert 'class="heat"' in page
-
-
-# Appended to the page. It uses the controls, and leaves what it saw in the document for --dump-dom to print.
-PROBE = """<script>{
-const $ = (selector) => document.querySelector(selector), $$ = (selector) => [...document.querySelectorAll(selector)];
-const spans = [...$(".excerpt").querySelectorAll("span")], visible = (s) => $$(s).filter((e) => e.checkVisibility());
-const look = () => ({
-  experts: spans.map((span) => span.dataset.experts),
-  fills: spans.map((span) => getComputedStyle(span).backgroundImage),
-  rows: visible(".characteristic tr").length,
-  bars: visible(".group i").map((bar) => bar.offsetHeight / bar.parentElement.offsetHeight),
-});
-const seen = { text: spans.map((span) => span.textContent).join(""), start: look() };
-$("[name=layer][value='0']").click();
-$("[name=kind][value=any_choice]").click();
-seen.switched = look();
-spans[2].dispatchEvent(new MouseEvent("mouseover", { bubbles: true }));
-seen.tip = visible("#tip :is(code, span)").map((element) => element.textContent);
-$(`button[value='${spans[2].dataset.experts}']`).click();
-seen.alone = look();
-seen.names = $$("#domains bdi").map((name) => name.textContent);
-seen.title = document.title;
-seen.outside = $$("img, link, [src], [href]").length + performance.getEntriesByType("resource").length;
-seen.overflow = document.documentElement.scrollWidth - innerWidth;
-document.body.dataset.seen = JSON.stringify(seen);
-}</script>"""
-
-
-def open_in_chromium(path):
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if browser is None:
-        pytest.skip("needs Chromium on the PATH")
-    flags = ["--headless", "--disable-gpu", "--no-first-run", "--window-size=1200,900", "--enable-logging=stderr"]
-    flags += ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={path.parent / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    done = subprocess.run([browser, *flags, "--dump-dom", path.as_uri()], capture_output=True, timeout=180, check=True)
-    assert b":CONSOLE" not in done.stderr, done.stderr.decode()
-    return json.loads(html.unescape(re.search('data-seen="(.*?)"', done.stdout.decode())[1]))
-
-
-def test_the_page_works_in_a_browser(planted, tmp_path):
-    page = tmp_path / "page.html"
-    report = routing_report(planted, write(tmp_path, dict.fromkeys(NAMES, TEXT)), out=page, title=MARKUP)
-    page.write_bytes(page.read_bytes() + PROBE.encode())
-    seen = open_in_chromium(page)
-
-    assert (seen["names"], seen["title"]) == (NAMES, f"Routing in {MARKUP}")
-    assert seen["text"] == TEXT.replace("\n", "↵\n")
-    assert seen["outside"] == 0
-    assert seen["overflow"] <= 0
-
-    # The page opens on the middle layer, which sends text of no known domain to the last expert.
-    assert {expert for experts in seen["start"]["experts"] for expert in experts.split(",")} == {"7"}
-    by_token = [",".join(str(token % 8) for token in ids) for ids in BYTES.encode(list(TEXT))]
-    assert seen["switched"]["experts"] == by_token
-    fills = {pair for pair in zip(by_token, seen["switched"]["fills"], strict=True) if "," not in pair[0]}
-    assert len(fills) == len({fill for _, fill in fills}) == 8
-
-    space = int(by_token[2])
-    assert seen["tip"] == ["␣", f"{space}", "0.50", f"{(space + 1) % 8}", "0.30", f"{(space + 2) % 8}", "0.20"]
-    assert set(",".join(seen["alone"]["experts"]).split(",")) == {"", str(space)}
-    assert (seen["switched"]["rows"], seen["alone"]["rows"]) == (8, 1)
-
-    for state, kind, top in (("start", "first_choice", 1), ("switched", "any_choice", 0.4)):
-        shares = np.array([list(layer["shares"][kind].values()) for layer in report.figures["layers"]])
-        assert seen[state]["bars"] == pytest.approx(shares.transpose(0, 2, 1).ravel() / top, abs=0.01)

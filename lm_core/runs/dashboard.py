@@ -1,44 +1,64 @@
 """What TensorBoard shows of a run. All but the projector is drawn from `config.json` and `metrics.jsonl`."""
 
 import io
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
-from flax.traverse_util import flatten_dict
 from jaxtyping import Float
-from PIL import Image, ImageDraw
-from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import metadata as custom_scalars
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.util.tensor_util import make_tensor_proto
 
+from lm_core.runs.load_picture import load_picture
+
+IN_USE = "experts/in_use"
+
 GLANCE = {
-    "train/loss": "train loss",
-    "validation/loss": "validation loss",
-    "train/learning_rate": "learning rate",
-    "train/gradient_norm": "gradient norm",
-    "tokens_per_second": "tokens per second",
-    "mfu": "MFU",
-    "router/entropy": "router entropy",
-    "experts/dead": "dead experts",
-    "experts/load": "expert load",
+    "train/loss": "1. train loss",
+    IN_USE: "1b. % of experts in use, worst layer",  # A laptop's first screen has room for two cards.
+    "validation/loss": "2. validation loss",
+    "train/learning_rate": "3. learning rate",
+    "train/gradient_norm": "4. gradient norm",
+    "tokens_per_second": "5. tokens per second",
+    "mfu": "6. MFU",
+    "router/entropy": "7. router entropy",
+    "experts/dead": "8. dead experts",
+    "experts/load": "9. expert load",
 }
-"""TensorBoard sorts its cards by name. These are shown again, numbered, in a group that sorts first."""
+"""TensorBoard sorts cards and HParams' metrics by name, so these go under numbered names in a group that sorts first.
+Runs share a chart only if they use the same name, so changing one parts new runs from old ones."""
+
+KEY_SETTINGS = [
+    "model.type",
+    "model.dim",
+    "model.num_experts",
+    "optimizer.learning_rate",
+    "steps",
+    "batch_size",
+    "data.path",
+]
+"""HParams opens on five settings: those that differ between runs, and then the first by name. These are numbered."""
+
+HIDDEN_SETTINGS = re.compile(r"((data|mesh)\.)?type|(log|eval|sample|keep)_every|checkpoint_\w+|profile_step")
+"""They cannot change what a run learns, and would push aside those that can."""
 
 CHARTS = {
     "Loss": ["train/loss", "validation/loss"],
+    "Experts in use in the worst layer (%)": [IN_USE],
+    "Busiest and idlest expert (1 is even)": ["experts/max_load", "experts/min_load"],
     "Learning rate": ["train/learning_rate"],
     "Gradient norm": ["train/gradient_norm"],
-    "Tokens a second": ["tokens_per_second"],
-    "MFU": ["mfu"],
-    "Router entropy": ["router/entropy"],
-    "Busiest and idlest expert (1 is even)": ["experts/max_load", "experts/min_load"],
+    "Tokens per second": ["tokens_per_second"],
     "Dead experts": ["experts/dead"],
+    "Router entropy": ["router/entropy"],
+    "MFU": ["mfu"],
 }
 """The Custom Scalars tab, which can draw several curves in one chart."""
 
@@ -49,15 +69,12 @@ PROJECTOR_TOKENS = 10_000
 def opening(config: dict[str, Any]) -> Summary:
     """The chart layout and the run's row in HParams, from `Config.to_json()`."""
     charts = [
-        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[f"{tag}$" for tag in tags]))
-        for title, tags in CHARTS.items()
+        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[f"{_tag(n)}$" for n in names]))
+        for title, names in CHARTS.items()
     ]
-    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="Health", chart=charts)])
-    settings = {
-        name: value if isinstance(value, int | float | str) else str(value)
-        for name, value in flatten_dict(config, sep=".").items()
-        if value is not None and (not name.endswith("type") or name.startswith("model."))
-    }
+    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="At a glance", chart=charts)])
+    numbered = {name: f"{place}. {name}" for place, name in enumerate(KEY_SETTINGS, start=1)}
+    settings = {numbered.get(name, name): x for name, x in _columns(config) if not HIDDEN_SETTINGS.fullmatch(name)}
     # No experiment is declared, since TensorBoard would show the first run's columns alone. It infers them all.
     summary = hparams_pb(settings, trial_id="")  # With no id, a row takes the name of its folder.
     summary.value.add(
@@ -68,20 +85,40 @@ def opening(config: dict[str, Any]) -> Summary:
     return summary
 
 
+def _columns(settings: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, float | str]]:
+    """Nested settings under dotted names. A list is one column of text, and its parts' settings have columns too."""
+    for key, value in settings.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, dict):
+            yield from _columns(value, f"{name}.")
+        elif isinstance(value, list | tuple):
+            yield name, _as_text(value)
+            yield from _columns({place: part for place, part in enumerate(value) if isinstance(part, dict)}, f"{name}.")
+        elif value is not None:
+            yield name, value if isinstance(value, int | float) else str(value)
+
+
+def _as_text(value: Any) -> str:
+    """A setting as a config file would spell it: `[ZLoss(coefficient=0.001)]`."""
+    if isinstance(value, dict):
+        fields = (f"{name}={_as_text(field)}" for name, field in value.items() if name != "type" and field is not None)
+        return f"{value.get('type', '')}({', '.join(fields)})"
+    return f"[{', '.join(map(_as_text, value))}]" if isinstance(value, list | tuple) else repr(value)
+
+
 def scalars_and_pictures(record: dict[str, Any]) -> Summary:
     """One line of `metrics.jsonl` as TensorBoard shows it."""
     summary = Summary()
-    glance = {name: f"at a glance/{place}. {title}" for place, (name, title) in enumerate(GLANCE.items(), start=1)}
+    if loads := _loads(record):
+        record = {**record, IN_USE: 100 * min(map(_share_in_use, loads.values()))}
     for name, value in record.items():
         if isinstance(value, int | float) and name not in ("step", "time"):
-            for tag in filter(None, (name, glance.get(name))):
-                summary.value.add(tag=tag, simple_value=value)
-    if "experts/load" in record and "validation/loss" in record:
-        about = "A row a layer, a column an expert. White is an even share, red more, blue less, and black none."
-        picture = load_picture(np.array(record["experts/load"]))
-        summary.value.add(
-            tag=glance["experts/load"], image=picture, metadata=SummaryMetadata(summary_description=about)
-        )
+            summary.value.add(tag=_tag(name), simple_value=value)
+    if loads and "validation/loss" in record:
+        image = load_picture(loads)
+        image.save(png := io.BytesIO(), "PNG")
+        picture = Summary.Image(height=image.height, width=image.width, encoded_image_string=png.getvalue())
+        summary.value.add(tag=_tag("experts/load"), image=picture)
     if "samples" in record:
         # Indented, so that Markdown and HTML in a sample stay text.
         blocks = (textwrap.indent("\n".join(text.splitlines()), "    ") for text in record["samples"])
@@ -89,24 +126,25 @@ def scalars_and_pictures(record: dict[str, Any]) -> Summary:
     return summary
 
 
-def load_picture(load: Float[np.ndarray, "layers experts"]) -> Summary.Image:
-    layers, experts = load.shape
-    width, height = max(2, 384 // experts), min(32, max(4, 384 // layers))
-    # -1 is a quarter of an even share, and 1 is four times that share.
-    excess = np.clip(np.log2(np.maximum(load * experts, 1e-9)) / 2, -1, 1)[..., None]
-    colours = 255 + np.abs(excess) * (np.where(excess > 0, [214, 96, 77], [67, 147, 195]) - 255)
-    colours[load == 0] = 0
-    image = Image.fromarray(colours.astype(np.uint8).repeat(height, axis=0).repeat(width, axis=1))
-    if width >= 24 and height >= 12:
-        draw = ImageDraw.Draw(image)
-        for (layer, expert), share in np.ndenumerate(load):
-            draw.text(((expert + 0.5) * width, (layer + 0.5) * height), f"{share:.0%}", fill="black", anchor="mm")
-    image.save(png := io.BytesIO(), "PNG")
-    return Summary.Image(height=image.height, width=image.width, encoded_image_string=png.getvalue())
+def _loads(record: dict[str, Any]) -> dict[int, Float[np.ndarray, " experts"]]:
+    """Each sparse layer's load, by the model's number for the layer. Rows with fewer experts are padded with -1."""
+    rows = np.nan_to_num(np.array(record.get("experts/load", ()), float))
+    layers = record.get("experts/layers", range(len(rows)))
+    return {round(layer): row[row >= 0] for layer, row in zip(layers, rows, strict=True)}
+
+
+def _share_in_use(load: Float[np.ndarray, " experts"]) -> float:
+    """The load's perplexity over the number of experts. It is m / n if m of n experts share all tokens evenly."""
+    used = load[load > 0] / (load.sum() or 1)
+    return float(np.exp(-np.sum(used * np.log(used))) / len(load))
+
+
+def _tag(name: str) -> str:
+    return f"at a glance/{GLANCE[name]}" if name in GLANCE else name
 
 
 def write_projector(folder: epath.Path, embedding: Float[np.ndarray, "vocab dim"], labels: Sequence[str]) -> None:
-    """The embedding projector's files, for the tokens that have labels. No label may hold white space."""
+    """The embedding projector's files, for the tokens that have labels. A label must not contain white space."""
     np.savetxt(vectors := io.StringIO(), np.asarray(embedding[: len(labels)], np.float32), "%.4g", "\t")
     (folder / "projector").mkdir(exist_ok=True)
     (folder / "projector" / "vectors.tsv").write_text(vectors.getvalue())
