@@ -75,15 +75,15 @@ def test_hparams_opens_on_the_settings_and_losses_that_matter(address):
     assert metrics[:3] == ["at a glance/1. train loss", IN_USE, "at a glance/2. validation loss"]
 
 
-def test_hparams_lists_each_final_metric_once(address, moe_run):
+def test_hparams_has_the_final_metrics_and_repeats_only_the_losses(address, moe_run):
     query = {"experimentName": "", "allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 10}
     rows = {row["name"]: row for row in ask(address, "hparams/session_groups", query)["sessionGroups"]}
     final = {metric["name"]["tag"]: metric["value"] for metric in rows["moe"]["metricValues"]}
-    del final[IN_USE]
     last = read_metrics(moe_run.run.folder)[-1]
-    logged = [value for name, value in last.items() if np.isscalar(value) and name not in ("step", "time")]
-    assert sorted(final.values()) == pytest.approx(sorted(logged))
-    assert final["at a glance/2. validation loss"] == pytest.approx(last["validation/loss"])
+    logged = {name: value for name, value in last.items() if np.isscalar(value) and name not in ("step", "time")}
+    first = {"at a glance/1. train loss": last["train/loss"], "at a glance/2. validation loss": last["validation/loss"]}
+    assert 0 < final.pop(IN_USE) <= 100
+    assert final == pytest.approx(logged | first)
 
 
 def test_a_list_of_parts_is_one_column_and_its_settings_have_their_own():
@@ -108,7 +108,7 @@ def test_every_chart_finds_its_curves(address):
         for pattern in chart["multiline"]["tag"]:
             found = ask(address, "custom_scalars/scalars?" + urllib.parse.urlencode({"run": "moe", "tag": pattern}))
             assert len(found["tag_to_events"]) == 1, pattern
-    assert list(ask(address, "images/tags")["moe"]) == ["at a glance/9. expert load"]
+    assert list(ask(address, "images/tags")["moe"]) == ["at a glance/3. expert load"]
     assert "attention/max_logit/layer_2" in ask(address, "scalars/tags")["collapsed"]
 
 

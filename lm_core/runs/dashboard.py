@@ -18,22 +18,12 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from lm_core.runs.load_picture import load_picture
 
-IN_USE = "experts/in_use"
-
-GLANCE = {
-    "train/loss": "1. train loss",
-    IN_USE: "1b. % of experts in use, worst layer",  # A laptop's first screen has room for two cards.
-    "validation/loss": "2. validation loss",
-    "train/learning_rate": "3. learning rate",
-    "train/gradient_norm": "4. gradient norm",
-    "tokens_per_second": "5. tokens per second",
-    "mfu": "6. MFU",
-    "router/entropy": "7. router entropy",
-    "experts/dead": "8. dead experts",
-    "experts/load": "9. expert load",
-}
-"""TensorBoard sorts cards and HParams' metrics by name, so these go under numbered names in a group that sorts first.
-Runs share a chart only if they use the same name, so changing one parts new runs from old ones."""
+# TensorBoard sorts cards and HParams' metrics by name, and this group sorts first. A laptop's first screen has room for
+# two cards. Runs share a chart only if they use the same name, so a change here parts new runs from old ones.
+IN_USE = "at a glance/1b. % of experts in use, worst layer"
+LOAD = "at a glance/3. expert load"
+LOSSES = {"train/loss": "at a glance/1. train loss", "validation/loss": "at a glance/2. validation loss"}
+"""The only figures that are written twice: scripts read them under their own names, which sort last."""
 
 KEY_SETTINGS = [
     "model.type",
@@ -69,10 +59,10 @@ PROJECTOR_TOKENS = 10_000
 def opening(config: dict[str, Any]) -> Summary:
     """The chart layout and the run's row in HParams, from `Config.to_json()`."""
     charts = [
-        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[f"{_tag(n)}$" for n in names]))
-        for title, names in CHARTS.items()
+        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[f"{tag}$" for tag in tags]))
+        for title, tags in CHARTS.items()
     ]
-    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="At a glance", chart=charts)])
+    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="Health", chart=charts)])
     numbered = {name: f"{place}. {name}" for place, name in enumerate(KEY_SETTINGS, start=1)}
     settings = {numbered.get(name, name): x for name, x in _columns(config) if not HIDDEN_SETTINGS.fullmatch(name)}
     # No experiment is declared, since TensorBoard would show the first run's columns alone. It infers them all.
@@ -113,12 +103,13 @@ def scalars_and_pictures(record: dict[str, Any]) -> Summary:
         record = {**record, IN_USE: 100 * min(map(_share_in_use, loads.values()))}
     for name, value in record.items():
         if isinstance(value, int | float) and name not in ("step", "time"):
-            summary.value.add(tag=_tag(name), simple_value=value)
+            for tag in filter(None, (name, LOSSES.get(name))):
+                summary.value.add(tag=tag, simple_value=value)
     if loads and "validation/loss" in record:
         image = load_picture(loads)
         image.save(png := io.BytesIO(), "PNG")
         picture = Summary.Image(height=image.height, width=image.width, encoded_image_string=png.getvalue())
-        summary.value.add(tag=_tag("experts/load"), image=picture)
+        summary.value.add(tag=LOAD, image=picture)
     if "samples" in record:
         # Indented, so that Markdown and HTML in a sample stay text.
         blocks = (textwrap.indent("\n".join(text.splitlines()), "    ") for text in record["samples"])
@@ -137,10 +128,6 @@ def _share_in_use(load: Float[np.ndarray, " experts"]) -> float:
     """The load's perplexity over the number of experts. It is m / n if m of n experts share all tokens evenly."""
     used = load[load > 0] / (load.sum() or 1)
     return float(np.exp(-np.sum(used * np.log(used))) / len(load))
-
-
-def _tag(name: str) -> str:
-    return f"at a glance/{GLANCE[name]}" if name in GLANCE else name
 
 
 def write_projector(folder: epath.Path, embedding: Float[np.ndarray, "vocab dim"], labels: Sequence[str]) -> None:
