@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from lm_core.data.batches import Windows, scoring_windows
+from lm_core.data.coverage import lost_in_split
 from lm_core.data.store import Corpus, Split
 from lm_core.errors import require
 from lm_core.inference.forward import forward_batches
@@ -42,5 +43,6 @@ def score_with_ngram(
         count = -(-split.tokens // model.seq_len)
         batches = forward_batches(model, measure_losses, read, count, batch_size=options["batch_size"])
         ours = np.concatenate([batch[is_target] for batch, is_target in batches])
+        model.require_finite(ours)
         losses = -np.logaddexp(np.log(weight) - losses, np.log1p(-weight) - ours)
-    return Score(float(losses.sum()), split.tokens, split.bytes)
+    return Score(float(losses.sum()), split.tokens, split.bytes, *lost_in_split(model.tokenizer, split))

@@ -203,6 +203,8 @@ def test_an_exported_run_is_the_same_model_and_tokenizer_in_transformers(moe_run
     assert command("export", f"--model={moe_run.run.folder}", f"--out={out}")[0] == 0
     peer, tokenizer = load_peer(out), transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer("ba kolu").input_ids == moe_run.tokenizer.encode_prompt("ba kolu")
+    # transformers 4 otherwise adds token_type_ids, which `generate` refuses.
+    assert json.loads((out / "tokenizer_config.json").read_text())["model_input_names"] == [*tokenizer("ba")]
     assert peer.config.sliding_window == moe_run.seq_len < 24
     assert_same_logits(moe_run, peer)
     assert_same_greedy_tokens(moe_run, peer, ["ba", "kolu mi"])

@@ -1,9 +1,11 @@
+import dataclasses
 import json
 import random
 
 import pytest
 
 import octavo
+from lm_core.inference import decoding, sampling
 from octavo.tasks import evaluate_tasks
 from tests.helpers import made_up_words
 from tests.test_tasks import plain_likelihood, write_items
@@ -72,3 +74,24 @@ def test_generation_is_greedy_and_ends_before_the_first_stop(moe_run):
     options = {"max_gen_toks": 12, "do_sample": False}
     answers = ask(moe_run, "generate_until", ("ba", options), ("ba", options | {"until": stops}))
     assert answers == [text, text[: min(map(text.index, stops))]]
+
+
+@pytest.mark.parametrize("name", ["max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"])
+def test_every_name_of_the_token_limit_is_accepted(moe_run, name):
+    expected = moe_run.sample("ba", max_tokens=3, temperature=0).samples[0].text
+    assert ask(moe_run, "generate_until", ("ba", {name: 3})) == [expected]
+
+
+def test_until_stops_the_model_and_not_only_its_text(moe_run, monkeypatch):
+    endless, drawn = dataclasses.replace(moe_run, stop_ids=(99,)), []
+    text = endless.sample("ba", max_tokens=6, temperature=0).samples[0].text
+
+    def counting(*arguments, **options):
+        for tokens in decoding.decode(*arguments, **options):
+            drawn.append(tokens.shape[1])
+            yield tokens
+
+    monkeypatch.setattr(sampling, "decode", counting)
+    answers = ask(endless, "generate_until", ("ba", {"until": [text[2:]], "max_tokens": 200}))
+    assert answers == [text.partition(text[2:])[0]]
+    assert sum(drawn) <= 6 + sampling.STREAMING_CHUNK

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import random
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import pytest
 
 import octavo
 from lm_core.backend import programs
-from lm_core.data.tokenizer import byte_pair_tokenizer
+from lm_core.data.tokenizer import END, byte_pair_tokenizer
 from lm_core.inference import decoding, sampling
 from lm_core.inference.drawing import draw
 from lm_core.inference.sampling import Sampling, Writer
@@ -166,6 +167,27 @@ def test_emoji_streamed_a_byte_at_a_time_arrive_whole():
         writer.ids.append(id_)
         pieces.append(writer.new_text(is_last=False))
     assert pieces == ["", "", "", "🙂"] * 2
+
+
+def test_a_sample_and_its_stream_end_before_the_first_string_of_until():
+    tokenizer, rng = byte_pair_tokenizer(["aab é🙂 ab"] * 9, 262), random.Random(0)
+    for _ in range(200):
+        text, *until = ("".join(rng.choices("ab é🙂", k=count)) for count in (20, 2, 3))
+        [ids], pieces = tokenizer.encode([text]), []
+        writer = Writer(tokenizer, [tokenizer.start_id], (tokenizer.end_id,), tuple(until))
+        for first in range(0, len(ids), 3):
+            writer.add(ids[first : first + 3])
+            pieces.append(writer.new_text(is_last=first + 3 >= len(ids)))
+        count = next((n for n in range(len(ids)) if any(s in tokenizer.decode(ids[:n]) for s in until)), len(ids))
+        drawn = tokenizer.decode(ids[:count])
+        expected = drawn[: min((drawn.index(stop) for stop in until if stop in drawn), default=None)]
+        assert writer.sample() == (expected, ids[:count])
+        assert "".join(pieces) == expected
+
+
+def test_until_may_name_a_special_token(mlp_run):
+    endless = dataclasses.replace(mlp_run, stop_ids=(99,))
+    assert endless.sample(num_samples=8, until=[END]).samples == mlp_run.sample(num_samples=8).samples
 
 
 def test_the_command_prints_what_its_json_holds_for_several_prompts(moe_run, command):

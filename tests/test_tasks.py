@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tokenizers
 
-from lm_core.data.tokenizer import byte_pair_tokenizer, word_tokenizer
+from lm_core.data.tokenizer import END, Tokenizer, byte_pair_tokenizer, word_tokenizer
 from lm_core.inference.accuracy import known_items
 from lm_core.inference.likelihood import Request, encode_request, likelihoods
 from lm_core.inference.tasks import read_task, read_tasks
 from lm_core.model import Inputs
 from octavo import UserError
+from octavo.exporting import export
 from octavo.tasks import evaluate_tasks
 from tests.helpers import logits, made_up_words
 
@@ -72,6 +74,19 @@ def test_context_and_continuation_are_tokenized_together():
     assert encode_request(tokenizer, "the ", "cat") == encode_request(tokenizer, "the", " cat") == ([start, the], [cat])
     assert encode_request(tokenizer, "", "the cat") == ([start], [the, cat])
     assert encode_request(tokenizer, "th", "e") == ([start], [the])
+
+
+def test_a_tokenizer_that_appends_an_end_token_scores_tasks_as_one_that_does_not(moe_run, tmp_path):
+    folder, words = export(moe_run, tmp_path / "model"), sorted(set(made_up_words(60)))
+    items = [{"context": word, "choices": ["k" + words[n], "a" + words[n]], "gold": 0} for n, word in enumerate(words)]
+    task = write_items(tmp_path / "a.jsonl", items)
+    expected = evaluate_tasks(folder, task)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    plain = backend.encode("ba ko").ids
+    backend.post_processor = tokenizers.processors.TemplateProcessing(f"{END} $A {END}", special_tokens=[(END, 0)])
+    backend.save(str(folder / "tokenizer.json"))
+    assert evaluate_tasks(folder, task) == expected
+    assert encode_request(Tokenizer.load(folder), "ba", " ko") == (plain[:3], plain[3:])
 
 
 def test_accuracy_and_its_error_have_worked_values(mlp_run, tmp_path):

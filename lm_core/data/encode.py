@@ -2,6 +2,8 @@
 
 import array
 import collections
+import contextlib
+import functools
 import itertools
 import os
 import re
@@ -10,12 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import tokenizers
 from jaxtyping import Integer
 from tokenizers import pre_tokenizers
 
+from lm_core.data.files import File
 from lm_core.data.readers import Passage, place
 from lm_core.data.store import SplitWriter
-from lm_core.data.tokenizer import Tokenizer, byte_pair_tokenizer, character_tokenizer
+from lm_core.data.tokenizer import Tokenizer, Unspellable, byte_pair_tokenizer, character_tokenizer
 from lm_core.errors import UserError
 
 PIECE = 1 << 15
@@ -32,6 +36,7 @@ _CUTS = (re.compile(r"(?<=\S)\s"), re.compile(r"\b"), re.compile(""))
 Ids = Integer[np.ndarray, " ids"]
 Encoder = Callable[[list[str]], tuple[Ids, Integer[np.ndarray, " texts"]]]
 """Gives the ids of all texts in one array, and how many each has."""
+Encode = Callable[[list[str]], list[list[int]]]
 
 
 class Piece(NamedTuple):
@@ -39,13 +44,17 @@ class Piece(NamedTuple):
     text: str
     skip: int
     """Leading tokens that are only context: the piece before holds them."""
+    is_first: bool
     is_last: bool
+    file: File
+    line: int
 
 
 def encode(passages: Iterable[tuple[str, Passage]], tokenizer: Tokenizer, writers: dict[str, SplitWriter]) -> None:
     """Appends each document's ids, then the end token, to the writer of its split."""
+    encode_texts = tokenizer.encode if tokenizer.format > 1 else _encode_as_format_1(tokenizer)
     lookup = _lookup_encoder(tokenizer)
-    encoder = lookup or _library_encoder(tokenizer)
+    encoder = lookup or functools.partial(_joined, encode_texts)
     pending: collections.deque[Future[dict[str, Ids]]] = collections.deque()
 
     def write_oldest() -> None:
@@ -53,30 +62,32 @@ def encode(passages: Iterable[tuple[str, Passage]], tokenizer: Tokenizer, writer
             writers[split].append(ids)
 
     with ThreadPoolExecutor(IN_FLIGHT) as threads:
-        for batch in _batches(pieces(_tallied(passages, tokenizer, writers), None if lookup else tokenizer)):
-            pending.append(threads.submit(_encode_batch, batch, encoder, tokenizer.end_id))
+        for batch in _batches(pieces(_tallied(passages, tokenizer, writers), None if lookup else encode_texts)):
+            pending.append(threads.submit(_encode_batch, batch, encoder, tokenizer))
             if len(pending) > IN_FLIGHT:
                 write_oldest()
         while pending:
             write_oldest()
 
 
-def pieces(passages: Iterable[tuple[str, Passage]], tokenizer: Tokenizer | None = None) -> Iterator[Piece]:
-    """Documents in pieces of bounded size. With a tokenizer, the pieces overlap so as to give the whole's ids."""
-    held, skip = "", 0
+def pieces(passages: Iterable[tuple[str, Passage]], encode_texts: Encode | None = None) -> Iterator[Piece]:
+    """Documents in pieces of bounded size. With `encode_texts`, the pieces overlap so as to give the whole's ids."""
+    held, skip, is_first = "", 0, True
     for split, passage in passages:
-        text, start = held + passage.text, 0
+        text, start, line = held + passage.text, 0, passage.line - held.count("\n")
         while len(text) - start > PIECE:
-            cut, context = _find_cut(text, start + PIECE - PIECE // 8, start + PIECE - CONTEXT, tokenizer)
-            yield Piece(split, text[start:cut], skip, False)
-            start, skip = (cut, 0) if context is None else (cut - CONTEXT, context)
+            cut, context = _find_cut(text, start + PIECE - PIECE // 8, start + PIECE - CONTEXT, encode_texts)
+            yield Piece(split, text[start:cut], skip, is_first, False, passage.file, line)
+            following, skip = (cut, 0) if context is None else (cut - CONTEXT, context)
+            line += text.count("\n", start, following) if passage.file.format == "text" else 0
+            start, is_first = following, False
         held = text[start:]
         if passage.is_last:
-            yield Piece(split, held, skip, True)
-            held, skip = "", 0
+            yield Piece(split, held, skip, is_first, True, passage.file, line)
+            held, skip, is_first = "", 0, True
 
 
-def _find_cut(text: str, low: int, high: int, tokenizer: Tokenizer | None) -> tuple[int, int | None]:
+def _find_cut(text: str, low: int, high: int, encode_texts: Encode | None) -> tuple[int, int | None]:
     """A place where what follows leaves the tokens before it unchanged, and the number of tokens in its context.
 
     Context hides the cut from a tokenizer that marks the start of a text, as SentencePiece does with a space.
@@ -84,36 +95,28 @@ def _find_cut(text: str, low: int, high: int, tokenizer: Tokenizer | None) -> tu
     for pattern in _CUTS:
         for match in itertools.islice(pattern.finditer(text, low, high), 32):
             cut = match.start()
-            if tokenizer is None:
+            if encode_texts is None:
                 return cut, None
-            before, across = (
-                tokenizer.backend.encode(text[cut - CONTEXT : stop], add_special_tokens=False).ids
-                for stop in (cut, cut + CONTEXT)
-            )
-            if across[: len(before)] == before:
-                return cut, len(before)
-    return high, None
+            with contextlib.suppress(Unspellable):  # Half of a word may be unknown although the whole is not.
+                [before], [across] = (encode_texts([text[cut - CONTEXT : stop]]) for stop in (cut, cut + CONTEXT))
+                if across[: len(before)] == before:
+                    return cut, len(before)
+    space = _CUTS[0].search(text, low, high)
+    return space.start() if space else high, None
 
 
 def _tallied(
     passages: Iterable[tuple[str, Passage]], tokenizer: Tokenizer, writers: dict[str, SplitWriter]
 ) -> Iterator[tuple[str, Passage]]:
-    """Counts what passes, and refuses the characters that a character tokenizer would drop."""
-    # The quickest test is a pattern, but only below U+10000.
-    known = re.escape("".join(char for char in _characters(tokenizer) if char <= "\uffff"))
-    suspect = re.compile(f"[^{known}]" if known else "(?s).") if tokenizer.is_by_character else None
+    # The end token that is added to running text is not scored. One that the text itself spells is.
+    ends = (tokenizer.end,) if tokenizer.format > 1 and not tokenizer.split_special_tokens else ()
     for split, passage in passages:
-        text, file, line, is_last = passage
-        if suspect and (unknown := tokenizer.unknown_characters("".join(suspect.findall(text)))):
-            line += text.count("\n", 0, text.index(unknown[0])) if file.format == "text" else 0
-            raise UserError(
-                f"{place(file, line)}: the vocabulary has no {unknown[:20]}. "
-                "Remove them, or train with data.tokenizer=byte."
-            )
+        text, file, is_last = passage.text, passage.file, passage.is_last
         writer = writers[split]
         writer.bytes += len(text) if text.isascii() else len(text.encode())
         writer.documents += is_last
-        writer.ends_in_running_text = file.format == "text"
+        if text:
+            writer.ends_in_running_text = file.format == "text" and not text.endswith(ends)
         yield split, passage
 
 
@@ -129,30 +132,65 @@ def _batches(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield batch
 
 
-def _encode_batch(batch: list[Piece], encoder: Encoder, end_id: int) -> dict[str, Ids]:
-    ids, counts = encoder([piece.text for piece in batch])
+def _encode_batch(batch: list[Piece], encoder: Encoder, tokenizer: Tokenizer) -> dict[str, Ids]:
+    try:
+        ids, counts = encoder([piece.text for piece in batch])
+    except Unspellable:
+        raise next(_refusals(batch, tokenizer)) from None
     stops = np.cumsum(counts).tolist()
     parts: dict[str, list[Ids]] = collections.defaultdict(list)
-    end = np.array([end_id], ids.dtype)
+    end = np.array([tokenizer.end_id], ids.dtype)
+    has_special = tokenizer.format > 1 and bool(np.isin(ids, [tokenizer.start_id, tokenizer.end_id]).any())
     for piece, start, stop in zip(batch, [0, *stops], stops, strict=False):
-        parts[piece.split].append(ids[start + piece.skip : stop])
+        start += piece.skip
+        if has_special:  # A text that spells its own start or end token does not get a second one.
+            start += bool(piece.is_first and start < stop and ids[start] == tokenizer.start_id)
+            stop -= bool(piece.is_last and start < stop and ids[stop - 1] == tokenizer.end_id)
+        parts[piece.split].append(ids[start:stop])
         if piece.is_last:
             parts[piece.split].append(end)
     return {split: np.concatenate(arrays) for split, arrays in parts.items()}
 
 
-def _library_encoder(tokenizer: Tokenizer) -> Encoder:
-    def encode_texts(texts: list[str]) -> tuple[Ids, Ids]:
-        ids, lists = array.array("I"), tokenizer.encode(texts)
-        for each in lists:
-            ids.fromlist(each)
-        return np.asarray(ids), np.fromiter(map(len, lists), np.int64)
+def _refusals(batch: list[Piece], tokenizer: Tokenizer) -> Iterator[UserError]:
+    for piece in batch:
+        if unknown := tokenizer.unknown_characters(piece.text):
+            before = piece.text.partition(unknown[0])[0] if piece.file.format == "text" else ""
+            line = piece.line + before.count("\n")
+            yield UserError(
+                f"{place(piece.file, line)}: the vocabulary has no {unknown[:20]}. "
+                "Remove them, or train with data.tokenizer=byte."
+            )
+
+
+def _joined(encode_texts: Encode, texts: list[str]) -> tuple[Ids, Ids]:
+    ids, lists = array.array("I"), encode_texts(texts)
+    for each in lists:
+        ids.fromlist(each)
+    return np.asarray(ids), np.fromiter(map(len, lists), np.int64)
+
+
+def _encode_as_format_1(tokenizer: Tokenizer) -> Encode:
+    """Corpora of format 1 spell out every special token, and skip characters that BPE has no token for."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.encode_special_tokens = True
+
+    def spell_out(ids: list[int]) -> list[int]:
+        """Some vocabularies, such as T5's, also match the end token as an ordinary piece."""
+        letters = [id_ for char in tokenizer.end for id_ in backend.encode(char, add_special_tokens=False).ids]
+        return [spelt for id_ in ids for spelt in (letters if id_ == tokenizer.end_id else [id_])]
+
+    def encode_texts(texts: list[str]) -> list[list[int]]:
+        encodings = zip(texts, backend.encode_batch_fast(texts, add_special_tokens=False), strict=True)
+        return [spell_out(each.ids) if tokenizer.end in text else each.ids for text, each in encodings]
 
     return encode_texts
 
 
 def _lookup_encoder(tokenizer: Tokenizer) -> Encoder | None:
     """Octavo's character and byte tokenizers are a table, which NumPy applies many times faster than `tokenizers`."""
+    if not tokenizer.split_special_tokens:
+        return None
     unit: np.dtype
     definition = tokenizer.backend.to_str()
     if definition == character_tokenizer(characters := _characters(tokenizer)).backend.to_str():
@@ -163,13 +201,16 @@ def _lookup_encoder(tokenizer: Tokenizer) -> Encoder | None:
         codes, encoding, unit = sorted(range(256), key=lambda byte: chr(byte) not in alphabet), "utf-8", np.dtype("u1")
     else:
         return None
-    table = np.zeros(max(codes) + 1, np.uint32)
-    table[codes] = np.arange(1, len(codes) + 1)  # The end token is 0.
+    table = np.zeros(max(codes) + 2, np.uint32)
+    table[codes] = np.arange(1, len(codes) + 1)  # The end token is 0, which no character has.
 
     def look_up(texts: list[str]) -> tuple[Ids, Ids]:
         encoded = [text.encode(encoding) for text in texts]
         counts = np.fromiter(map(len, encoded), np.int64) // unit.itemsize
-        return table.take(np.frombuffer(b"".join(encoded), unit)), counts
+        ids = table.take(np.frombuffer(b"".join(encoded), unit), mode="clip")
+        if not ids.all():
+            raise Unspellable
+        return ids, counts
 
     return look_up
 

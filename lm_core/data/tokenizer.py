@@ -1,64 +1,122 @@
-"""Every tokenizer is a Hugging Face `tokenizer.json`, plus the tokens that start and end a document."""
+"""Every tokenizer is a Hugging Face `tokenizer.json`, plus what a model's folder says about its tokens.
+
+One text has one encoding: corpora, prompts and tasks all go through `Tokenizer.encode`, and `save` writes files with
+which transformers gives the same ids.
+"""
 
 import functools
 import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self, cast
 
 import tokenizers
 from etils import epath
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
+from lm_core.data.normalizing import Normalizing
+from lm_core.data.tokenizer_files import FORMAT, OURS, listed_ids, read_tokenizer
 from lm_core.errors import UserError, require
 from lm_core.storage.paths import PathLike
 
 END = "<|endoftext|>"
 UNKNOWN = "<unk>"
-SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
-"""Where a Hugging Face folder may name its special tokens, the most trusted first."""
-USUAL_ENDS = (END, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 
 
+class Unspellable(UserError):
+    """Text that a tokenizer would lose without a trace."""
+
+    @classmethod
+    def of(cls, unknown: list[str]) -> Self:
+        return cls(f"The vocabulary has no {unknown[:20]}. Remove them, or train with data.tokenizer=byte.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Tokenizer:
-    def __init__(
-        self, backend: tokenizers.Tokenizer, start: str = END, end: str = END, split_special_tokens: bool = True
-    ) -> None:
-        """Without `split_special_tokens`, a prompt can spell a special token, as chat models need. A corpus cannot."""
+    backend: tokenizers.Tokenizer
+    start: str = END
+    end: str = END
+    split_special_tokens: bool = True
+    """Whether the spelling of a special token is ordinary text, as with transformers' setting of that name."""
+    _: KW_ONLY
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What `tokenizer_config.json` said about special tokens, the chat template and padding."""
+    generation: dict[str, Any] = field(default_factory=dict)
+    """The `generation_config.json` of the model that it came with."""
+    context_length: int | None = None
+    """The positions that its model was trained for, if that model was imported or had a parent."""
+    format: int = FORMAT
+    """Format 1 had its own rule for corpora, which its runs need in order to resume on the same tokens."""
+
+    def __post_init__(self) -> None:
+        """Turns off the settings that a `tokenizer.json` may have kept from some other job."""
+        backend = self.backend
         backend.no_truncation()
         backend.no_padding()
-        # In users' text, the spelling of a special token is ordinary text. This setting is not saved.
-        backend.encode_special_tokens = True
-        self.backend, self.split_special_tokens = backend, split_special_tokens
-        vocabulary: dict[str, int] = backend.get_vocab()
-        self.start_id, self.end_id = vocabulary[start], vocabulary[end]
-        self.vocab_size: int = max(vocabulary.values()) + 1  # Ids may have gaps.
-        self.is_by_character = isinstance(backend.decoder, decoders.Fuse)
-
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        """Token ids with no start or end token."""
-        self.require_known("".join(texts))
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
-        end = str(self.backend.id_to_token(self.end_id))
-        return [
-            self._spell_out(encoding.ids, end) if end in text else encoding.ids
-            for text, encoding in zip(texts, encodings, strict=True)
-        ]
-
-    def _spell_out(self, ids: list[int], end: str) -> list[int]:
-        """Some vocabularies, such as T5's, also match the end token as an ordinary piece."""
-        letters = [id_ for char in end for id_ in self.backend.encode(char, add_special_tokens=False).ids]
-        return [spelt for id_ in ids for spelt in (letters if id_ == self.end_id else [id_])]
-
-    def encode_prompt(self, text: str) -> list[int]:
-        """As `AutoTokenizer` encodes it; the start token if that leaves nothing."""
-        self.require_known(text)
-        return self._prompt_backend.encode(text).ids or [self.start_id]
+        backend.encode_special_tokens = self.split_special_tokens
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        before, after = _added_around(backend)
+        if after:  # An end token after a prompt would end the very document that the model should continue.
+            tokens = [(backend.id_to_token(id_), id_) for id_ in before]
+            template = [*(token for token, _ in tokens), "$A"]
+            backend.post_processor = processors.TemplateProcessing(template, special_tokens=tokens)
 
     @functools.cached_property
-    def _prompt_backend(self) -> tokenizers.Tokenizer:
-        return self.backend if self.split_special_tokens else tokenizers.Tokenizer.from_str(self.backend.to_str())
+    def start_id(self) -> int:
+        return cast(int, self.backend.token_to_id(self.start))
+
+    @functools.cached_property
+    def end_id(self) -> int:
+        return cast(int, self.backend.token_to_id(self.end))
+
+    @functools.cached_property
+    def unknown_id(self) -> int | None:
+        """The token for text that is outside the vocabulary; None if no text can get it."""
+        model = self.backend.model
+        if all(model.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256)):
+            return None
+        if isinstance(model, models.Unigram):
+            return json.loads(self.backend.to_str())["model"]["unk_id"]
+        return model.token_to_id(model.unk_token) if model.unk_token else None
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1  # Ids may have gaps.
+
+    @functools.cached_property
+    def normalizing(self) -> Normalizing:
+        return Normalizing(self.backend)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """What ends a run's sample: its parent's end tokens, and the one that ends its own documents."""
+        return tuple(dict.fromkeys([*listed_ids(self.generation.get("eos_token_id")), self.end_id]))
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Token ids with no start or end token added. Raises `Unspellable` rather than lose a character."""
+        try:
+            if len(texts) == 1:  # A batch would wait its turn in the library's threads.
+                encodings = [self._strict_backend.encode(texts[0], add_special_tokens=False)]
+            else:
+                encodings = self._strict_backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception:  # The library raises nothing narrower.
+            if unknown := next(filter(None, map(self.unknown_characters, texts)), None):
+                raise Unspellable.of(unknown) from None
+            raise
+        if not self.normalizing.keeps_text and (deleted := self.normalizing.deleted("".join(texts))):
+            raise Unspellable.of(deleted)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As `AutoTokenizer` encodes it, but never with two start tokens; the start token if that leaves nothing."""
+        return _after(_added_around(self.backend)[0], *self.encode([text])) or [self.start_id]
+
+    def encode_document(self, text: str) -> list[int]:
+        """One start token and the text, as the model sees a document in training."""
+        return _after([self.start_id], *self.encode([text]))
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to the ids `after`. Without those, many tokenizers drop a leading space."""
@@ -66,14 +124,29 @@ class Tokenizer:
         return whole[len(before) :] if whole.startswith(before) else self.backend.decode(ids)
 
     def unknown_characters(self, text: str) -> list[str]:
-        """Those that a character tokenizer would drop silently, in the order that they come."""
-        if not self.is_by_character:
-            return []
-        return [char for char in dict.fromkeys(text) if self.backend.token_to_id(char) is None]
+        """Those that would leave no token, not even the unknown one, in the order that they come."""
+        if self._has_tokens(text):
+            return self.normalizing.deleted(text)
+        # Some vocabularies have whole words, or have a character only at the start or the end of a word.
+        characters = text if isinstance(self.backend.model, models.BPE | models.Unigram) else ""
+        found = ([p for p in dict.fromkeys(parts) if not self._has_tokens(p)] for parts in (characters, text.split()))
+        return next(filter(None, found), [text[:40]])
 
-    def require_known(self, text: str) -> None:
-        unknown = self.unknown_characters(text)
-        require(not unknown, f"The vocabulary has no {unknown[:20]}. Remove them, or train with data.tokenizer=byte.")
+    def _has_tokens(self, text: str) -> bool:
+        try:
+            self._strict_backend.encode(text, add_special_tokens=False)
+        except Exception:
+            return False
+        return True
+
+    @functools.cached_property
+    def _strict_backend(self) -> tokenizers.Tokenizer:
+        """BPE with no unknown token skips what it lacks. Given one that does not exist, it raises as the others do."""
+        if not isinstance(self.backend.model, models.BPE) or self.backend.model.unk_token is not None:
+            return self.backend
+        strict = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        strict.encode_special_tokens, strict.model.unk_token = self.split_special_tokens, "<no such token>"
+        return strict
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -81,65 +154,48 @@ class Tokenizer:
         vocabulary = sorted(self.backend.get_vocab().items())
         return hashlib.sha256(json.dumps([vocabulary, self.start_id, self.end_id]).encode()).hexdigest()
 
-    def save(self, folder: PathLike) -> None:
-        """Writes the two files that `AutoTokenizer` loads."""
+    def upgraded(self) -> Self:
+        """For any text but the corpus that it was stored with."""
+        return self if self.format == FORMAT else replace(self, format=FORMAT)
+
+    def files(self) -> dict[str, str]:
+        """The two files that `AutoTokenizer` loads, by name. Tokenizers with equal files behave alike."""
+        ours = {"format": self.format, "bos_token": self.start}
+        ours |= {name: value for name in ("generation", "context_length") if (value := getattr(self, name))}
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": self.backend.id_to_token(self.start_id),
-            "eos_token": self.backend.id_to_token(self.end_id),
+            "bos_token": self.start,
+            **self.settings,
+            "eos_token": self.end,
             "split_special_tokens": self.split_special_tokens,
             "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],  # transformers 4 would add token_type_ids.
+            OURS: ours,
         }
-        epath.Path(folder, "tokenizer.json").write_bytes(self.backend.to_str().encode())
-        epath.Path(folder, "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        config = json.dumps(settings, indent=2, sort_keys=True)
+        return {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": config}
+
+    def save(self, folder: PathLike) -> None:
+        for name, text in self.files().items():
+            epath.Path(folder, name).write_bytes(text.encode())
 
     @classmethod
-    def load(cls, folder: PathLike, name: str = "tokenizer.json") -> "Tokenizer":
+    def load(cls, folder: PathLike, name: str = "tokenizer.json") -> Self:
         """From a run, a prepared corpus or any Hugging Face folder. With no start token, the end token serves."""
-        path = epath.Path(folder, name)
-        require(
-            path.exists(),
-            f"{folder} has no {name}. If it has another kind of tokenizer, transformers converts it: "
-            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER).",
-        )
-        files = [file for settings in SETTINGS_FILES if (file := path.with_name(settings)).exists()]
-        try:
-            backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
-            settings = [dict(json.loads(file.read_bytes())) for file in files]
-        except (ValueError, TypeError) as error:
-            raise UserError(f"Cannot read the tokenizer in {path}: {error}. Fetch or copy it again.") from error
-        end = _special_token(backend, [*settings, *({"eos_token": usual} for usual in USUAL_ENDS)], "eos")
-        if end is None:
-            raise UserError(f'{path} has no end token. Name one as "eos_token" in a tokenizer_config.json beside it.')
-        if settings and str(settings[0].get("tokenizer_class")).startswith("LlamaTokenizer"):
-            _mark_spaces_as_transformers_does(backend, settings[0])
-        splits = any(file.get("split_special_tokens") for file in settings)
-        return cls(backend, _special_token(backend, settings, "bos") or end, end, splits)
+        return cls(**read_tokenizer(epath.Path(folder, name)))
 
 
-def _mark_spaces_as_transformers_does(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """The files of Llama 2, Mistral and Mixtral put a space before all text. `AutoTokenizer` goes by the settings."""
-    if isinstance(backend.model, models.BPE) and backend.token_to_id("▁") is not None:
-        scheme = (
-            "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
-        )
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+def _added_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before a text, and after it."""
+    probe = tokenizers.Tokenizer(models.WordLevel({"a": 0}, "a"))
+    probe.post_processor = backend.post_processor
+    encoding = probe.encode("a")
+    place = encoding.special_tokens_mask.index(0)
+    return encoding.ids[:place], encoding.ids[place + 1 :]
 
 
-def _special_token(backend: tokenizers.Tokenizer, settings: list[dict[str, Any]], role: str) -> str | None:
-    """The first that is in the vocabulary. Files spell it as a string, an object, an id or a list of ids."""
-    for file in settings:
-        token = file.get(f"{role}_token") or file.get(f"{role}_token_id")
-        if isinstance(token, list):
-            token = next(iter(token), None)
-        if isinstance(token, dict):
-            token = token.get("content")
-        if isinstance(token, int) and token >= 0:
-            token = backend.id_to_token(token)
-        if isinstance(token, str) and backend.token_to_id(token) is not None:
-            return token
-    return None
+def _after(start: list[int], ids: list[int]) -> list[int]:
+    return ids if ids[:1] == start[:1] else start + ids
 
 
 def character_tokenizer(characters: Iterable[str]) -> Tokenizer:

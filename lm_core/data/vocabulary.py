@@ -1,5 +1,6 @@
 """The tokenizer that `data.tokenizer` names: learned from the corpus, read from a file, or fetched from the hub."""
 
+import dataclasses
 import heapq
 import os
 import random
@@ -12,7 +13,8 @@ from lm_core.data.config import LEARNED_TOKENIZERS, DataConfig
 from lm_core.data.encode import pieces
 from lm_core.data.splits import Splitter
 from lm_core.data.store import SPLITS
-from lm_core.data.tokenizer import SETTINGS_FILES, Tokenizer, byte_pair_tokenizer, character_tokenizer, word_tokenizer
+from lm_core.data.tokenizer import Tokenizer, byte_pair_tokenizer, character_tokenizer, word_tokenizer
+from lm_core.data.tokenizer_files import FILES
 from lm_core.errors import UserError, require, suggest
 
 _LONG_WORD = re.compile(r"(\S{256})")
@@ -23,6 +25,11 @@ def fixed_tokenizer(name: str) -> Tokenizer | None:
     """None for those that depend on the corpus."""
     if name in LEARNED_TOKENIZERS:
         return byte_pair_tokenizer([], 257) if name == "byte" else None
+    # A model that starts afresh has not learned the positions of the one that its tokenizer came from.
+    return dataclasses.replace(_find(name).upgraded(), context_length=None)
+
+
+def _find(name: str) -> Tokenizer:
     path = epath.Path(os.path.expanduser(name))
     if path.exists():
         return Tokenizer.load(path) if path.is_dir() else Tokenizer.load(path.parent, path.name)
@@ -35,7 +42,7 @@ def _download(repository: str) -> str:
     import huggingface_hub
 
     try:
-        return str(huggingface_hub.snapshot_download(repository, allow_patterns=["tokenizer.json", *SETTINGS_FILES]))
+        return str(huggingface_hub.snapshot_download(repository, allow_patterns=FILES))
     except (OSError, ValueError) as error:
         raise UserError(
             f"The tokenizer {repository!r} is no file, and the hub did not give it: {str(error).splitlines()[0]}\n"

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.errors import UserError, require
+from lm_core.errors import UserError
 from lm_core.inference.likelihood import encode_request, likelihoods
 from lm_core.inference.tasks import Item, Task
 from lm_core.inference.trained import Trained
@@ -20,7 +20,7 @@ class TaskScore:
     accuracy: float
     standard_error: float
     normalised_accuracy: float
-    """By log-probability a character, which does not favour short choices."""
+    """By log-probability per character, which does not favour short choices."""
     normalised_standard_error: float
     chance: float
     items: int
@@ -40,10 +40,9 @@ def score_task(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> TaskScore:
     tokenizer, items = model.tokenizer, known_items(model.tokenizer, task, skip_unknown)
-    space = "" if tokenizer.unknown_characters(" ") else " "  # A model of single words has none.
+    space = _space(tokenizer)
     requests = [encode_request(tokenizer, item.context, space + choice) for item in items for choice in item.choices]
     scores = likelihoods(model, requests, batch_size=batch_size, on_progress=on_progress).log_probabilities
-    require(not np.isnan(scores).any(), f"The model's log-probabilities on {task.name} are NaN. Try --dtype=float32.")
     by_item = list(zip(items, np.split(scores, np.cumsum([len(item.choices) for item in items])[:-1]), strict=True))
     plain = [_credit(scores, item.gold) for item, scores in by_item]
     normalised = [_credit(scores / list(map(len, item.choices)), item.gold) for item, scores in by_item]
@@ -55,10 +54,7 @@ def score_task(
 
 def known_items(tokenizer: Tokenizer, task: Task, skip_unknown: bool) -> list[Item]:
     """Those that the vocabulary can spell. Without `skip_unknown`, that must be all."""
-    unknown = [
-        tokenizer.unknown_characters("".join([item.context, *item.choices])) or _unknown_words(tokenizer, item.choices)
-        for item in task.items
-    ]
+    unknown = [_unknown(tokenizer, item) for item in task.items]
     items = [item for item, characters in zip(task.items, unknown, strict=True) if not characters]
     for item, characters in zip(task.items, unknown, strict=True):
         if characters and not (skip_unknown and items):
@@ -70,15 +66,21 @@ def known_items(tokenizer: Tokenizer, task: Task, skip_unknown: bool) -> list[It
     return items
 
 
-def _unknown_words(tokenizer: Tokenizer, choices: list[str]) -> list[str]:
-    """They would be scored as the token for all rare words, which is far likelier than any one of them."""
-    stand_in = getattr(tokenizer.backend.model, "unk_token", None)
-    if stand_in is None:
-        return []
-    text, unknown_id = " ".join(choices), tokenizer.backend.token_to_id(stand_in)
+def _space(tokenizer: Tokenizer) -> str:
+    """What goes before a choice. A model of single words has no space."""
+    return "" if tokenizer.unknown_characters(" ") else " "
+
+
+def _unknown(tokenizer: Tokenizer, item: Item) -> list[str]:
+    """An unknown word in a choice would be scored as the token for all of them, which is far likelier than any one."""
+    space = _space(tokenizer)
+    characters = tokenizer.unknown_characters(space.join([item.context, *item.choices]))
+    if characters or tokenizer.unknown_id is None:
+        return characters
+    text = space.join(item.choices)
     encoding = tokenizer.backend.encode(text, add_special_tokens=False)
-    spans = (span for id_, span in zip(encoding.ids, encoding.offsets, strict=True) if id_ == unknown_id)
-    return sorted({text[start:end] for start, end in spans} - {stand_in})
+    spans = (span for id_, span in zip(encoding.ids, encoding.offsets, strict=True) if id_ == tokenizer.unknown_id)
+    return sorted({text[start:end] for start, end in spans} - {tokenizer.backend.id_to_token(tokenizer.unknown_id)})
 
 
 def _credit(scores: Float[np.ndarray, " choices"], gold: int) -> float:

@@ -20,6 +20,8 @@ CHUNK = 64
 """The most steps in one call of the loop."""
 MIN_CACHE = 256
 NO_TOKEN = -1
+NOT_FINITE = -2
+"""Drawn in place of a token from logits that hold NaN or infinity."""
 
 
 class Job(NamedTuple):
@@ -68,6 +70,8 @@ def decode(
             )
         with jax.set_mesh(mesh):
             tokens, documents, total = fetch((tokens, cursor.inputs.documents, cursor.drawn))
+        if (tokens == NOT_FINITE).any():
+            raise model.not_finite()
         yield tokens[:, : total - drawn]
         drawn, is_running = int(total), documents.any()
 
@@ -93,7 +97,10 @@ def _pick(
 ) -> tuple[Cursor, Int[Array, "batch 1"]]:
     def draw_row(row: Float[Array, " vocab"], sample: Int[Array, ""]) -> Int[Array, ""]:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(job.seed), sample), cursor.drawn)
-        return draw(row[:vocab_size], key, job.rule)  # Ids past the tokenizer's are padding.
+        row = row[:vocab_size]  # Ids past the tokenizer's are padding.
+        # A model may rule tokens out with minus infinity, as long as one is left.
+        is_usable = (row < jnp.inf).all() & (row > -jnp.inf).any()
+        return jnp.where(is_usable, draw(row, key, job.rule), NOT_FINITE)
 
     last = cursor.inputs
     tokens = jax.vmap(draw_row)(logits, jnp.arange(len(logits)) + job.first_sample)[:, None]

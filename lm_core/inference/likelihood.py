@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -52,7 +53,8 @@ class _Piece(NamedTuple):
 def encode_request(tokenizer: Tokenizer, context: str, continuation: str) -> Request:
     """As lm-evaluation-harness does: the two are encoded together, and spaces between them go to the continuation."""
     if not context.strip():
-        return Request([tokenizer.start_id], tokenizer.encode([context + continuation])[0])
+        start, *ids = tokenizer.encode_document(context + continuation)
+        return Request([start], ids)
     before, whole = tokenizer.encode_prompt(context.rstrip()), tokenizer.encode_prompt(context + continuation)
     # A continuation that merges into the context's last token must not come free.
     split = max(1, min(len(before), len(whole) - bool(continuation)))
@@ -80,6 +82,7 @@ def likelihoods(
         for losses, choices in forward_batches(model, measure, read, len(owners), length=width, batch_size=batch_size):
             rows = slice(end, end := end + len(losses))
             is_target = batch.targets[rows] >= 0
+            model.require_finite(losses[is_target])
             np.add.at(nats, owners[rows][is_target], losses[is_target])
             np.add.at(misses, owners[rows][is_target], (choices != batch.targets[rows])[is_target])
             on_progress(done := done + int(is_target.sum()), total)
@@ -135,7 +138,8 @@ def _take_rows(batch: Batch, rows: Int[np.ndarray, " rows"]) -> Batch:
     return jax.tree.map(lambda array: array[rows], batch)
 
 
-class _Measure(NamedTuple):
+@dataclass(frozen=True)
+class _Measure:
     """Each target's loss and, given `vocab_size`, the likeliest token in its place. That costs a second head."""
 
     vocab_size: int | None

@@ -42,11 +42,14 @@ class Sampling(Settings):
     """Draw only from the fewest tokens that hold this much probability."""
     seed: int = 0
     """The same seed gives the same samples."""
+    until: tuple[str, ...] = ()
+    """A sample ends where the first of these strings would begin."""
 
     def validate(self) -> None:
         self.require_positive("max_tokens", "top_k")
         self.require_nonnegative("temperature")
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        require(all(self.until), "until holds an empty string, which would end every sample at once. Remove it.")
         require(0 <= self.seed < 2**32, f"seed must be from 0 to 2**32 - 1, not {self.seed}.")
 
     @property
@@ -59,7 +62,7 @@ class Sample(NamedTuple):
     text: str
     """What follows the prompt."""
     token_ids: list[int]
-    """The new tokens, with the end token if it was drawn."""
+    """The new tokens, with the end token if it was drawn, or up to the one that completes a string of `until`."""
 
 
 class Generation(NamedTuple):
@@ -69,16 +72,20 @@ class Generation(NamedTuple):
 
 
 def generate(model: Trained, prompts: Sequence[str], sampling: Sampling, on_text: OnText | None = None) -> Generation:
-    """One sample for each prompt."""
+    """One sample per prompt."""
     require(prompts, "Ask for at least one sample.")
     tokenizer, devices = model.tokenizer, model.mesh.size
     encoded = {prompt: _encode(tokenizer, prompt) for prompt in set(prompts)}
-    stop_ids = model.stop_ids or (tokenizer.end_id,)
-    writers = [Writer(tokenizer, encoded[prompt], stop_ids) for prompt in prompts]
+    # Special tokens leave no text to look for.
+    special = {
+        token.content: id_ for id_, token in tokenizer.backend.get_added_tokens_decoder().items() if token.special
+    }
+    stop_ids = tuple(dict.fromkeys([*model.stop_ids, *(special[text] for text in sampling.until if text in special)]))
+    writers = [Writer(tokenizer, encoded[prompt], stop_ids, sampling.until) for prompt in prompts]
     most_rows = min(MAX_ROWS, max(1, MAX_PROMPT_TOKENS // bucket(max(map(len, encoded.values())))))
     rows = devices * min(most_rows, bucket(-(-len(prompts) // devices)))
     # Hosts must take the same steps, and only some may be streaming.
-    chunk = STREAMING_CHUNK if on_text and jax.process_count() == 1 else CHUNK
+    chunk = STREAMING_CHUNK if sampling.until or (on_text and jax.process_count() == 1) else CHUNK
 
     started = clock()
     for first in range(0, len(prompts), rows):
@@ -87,9 +94,11 @@ def generate(model: Trained, prompts: Sequence[str], sampling: Sampling, on_text
         job = Job(sampling.rule, np.uint32(sampling.seed), np.int32(first), np.array(stop_ids, np.int32))
         for tokens in decode(model, inputs, job, sampling.max_tokens, chunk, shares_prefill=_share_a_prompt(batch)):
             for number, (writer, row) in enumerate(zip(batch, tokens, strict=False), first):
-                writer.ids += row[row != NO_TOKEN].tolist()
+                writer.add(row[row != NO_TOKEN].tolist())
                 if on_text and (text := writer.new_text(is_last=len(writer.ids) == sampling.max_tokens)):
                     on_text(number, text)
+            if all(writer.has_ended for writer in batch):
+                break
     speed = sum(len(writer.ids) for writer in writers) / (clock() - started)
     return Generation([writer.sample() for writer in writers], speed)
 
@@ -110,22 +119,46 @@ def _share_a_prompt(batch: list["Writer"]) -> bool:
 class Writer:
     """Turns one sample's tokens into text."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop_ids: tuple[int, ...]) -> None:
-        self.tokenizer, self.prompt, self.stop_ids = tokenizer, prompt, stop_ids
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], stop_ids: tuple[int, ...], until: tuple[str, ...] = ()
+    ) -> None:
+        self.tokenizer, self.prompt, self.stop_ids, self.until = tokenizer, prompt, stop_ids, until
         self.ids: list[int] = []
-        self.written, self.context = 0, prompt
+        self.has_ended = False
+        self._text, self._shown = "", 0
+        self._decoded, self._context = 0, prompt
+
+    def add(self, ids: list[int]) -> None:
+        for id_ in ids:
+            if not self.has_ended:
+                self.ids.append(id_)
+                self.has_ended = id_ in self.stop_ids
+                if self.until:
+                    self._catch_up(is_last=self.has_ended)
+                    self.has_ended |= any(text in self._text for text in self.until)
 
     def sample(self) -> Sample:
-        return Sample(self._decode(self.ids, self.prompt), self.ids)
+        return Sample(self._cut(self._decode(self.ids, self.prompt)), self.ids)
 
     def new_text(self, is_last: bool) -> str:
-        """What the tokens since the last call add. A character is held back until all of its bytes are there."""
-        ids = self.ids[self.written :]
-        text = self._decode(ids, self.context)
-        if not text or (text.endswith("\N{REPLACEMENT CHARACTER}") and not is_last and ids[-1] not in self.stop_ids):
-            return ""
-        self.written, self.context = len(self.ids), ids
+        """What the tokens since the last call add, short of what may yet become a string of `until`."""
+        is_last = is_last or self.has_ended
+        self._catch_up(is_last)
+        held = 0 if is_last else max(map(len, self.until), default=1) - 1
+        text = self._cut(self._text)[self._shown : max(0, len(self._text) - held)]
+        self._shown += len(text)
         return text
+
+    def _catch_up(self, is_last: bool) -> None:
+        """A character is held back until all of its bytes are there."""
+        ids = self.ids[self._decoded :]
+        text = self._decode(ids, self._context)
+        if text and (is_last or not text.endswith("\N{REPLACEMENT CHARACTER}")):
+            self._text += text
+            self._decoded, self._context = len(self.ids), ids
+
+    def _cut(self, text: str) -> str:
+        return min([text, *(text.partition(stop)[0] for stop in self.until)], key=len)
 
     def _decode(self, ids: list[int], context: list[int]) -> str:
         return self.tokenizer.decode([id_ for id_ in ids if id_ not in self.stop_ids], after=context)

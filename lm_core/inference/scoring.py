@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from lm_core.data.batches import Batch, Windows, scoring_windows
+from lm_core.data.coverage import BITS_PER_LOST_BYTE, lost_in_split
 from lm_core.data.store import Split
 from lm_core.inference.forward import forward_batches
 from lm_core.inference.trained import Trained
@@ -21,10 +22,13 @@ class Score:
     nats: float
     tokens: int
     bytes: float
+    unknown_tokens: float = 0
+    lost_bytes: float = 0
+    """Those that no token spells, such as the letters of an unknown word."""
 
     @property
     def loss(self) -> float:
-        """Nats a token."""
+        """Nats per token."""
         return self.nats / self.tokens
 
     @property
@@ -33,14 +37,20 @@ class Score:
 
     @property
     def bits_per_byte(self) -> float:
-        return self.nats / math.log(2) / self.bytes
+        return (self.nats / math.log(2) + BITS_PER_LOST_BYTE * self.lost_bytes) / self.bytes
+
+    @property
+    def unknown_share(self) -> float:
+        return self.unknown_tokens / self.tokens
 
     @classmethod
     def total(cls, scores: Iterable["Score"]) -> "Score":
-        return cls(*map(sum, zip(*((score.nats, score.tokens, score.bytes) for score in scores), strict=True)))
+        return cls(*map(sum, zip(*map(dataclasses.astuple, scores), strict=True)))
 
     def to_json(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens")}
+        return {
+            name: getattr(self, name) for name in ("loss", "perplexity", "bits_per_byte", "tokens", "unknown_share")
+        }
 
     def __repr__(self) -> str:
         return f"Score({', '.join(f'{name}={round(value, 4)}' for name, value in self.to_json().items())})"
@@ -54,11 +64,12 @@ def score_split(
     batch_size: int | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Score:
-    parts = []
+    total = Score(0.0, 0, 0)
     for part in score_batches(model, split, domain=domain, batch_size=batch_size):
-        parts = [Score.total([*parts, part])]
-        on_progress(parts[0].tokens, split.tokens)
-    return dataclasses.replace(parts[0], bytes=split.bytes)
+        model.require_finite(part.nats)
+        total = Score.total([total, part])
+        on_progress(total.tokens, split.tokens)
+    return dataclasses.replace(total, bytes=split.bytes)
 
 
 def score_batches(
@@ -66,6 +77,7 @@ def score_batches(
 ) -> Iterator[Score]:
     """Each batch's score. With `max_tokens`, only evenly spaced windows are scored, the same ones every time."""
     windows, count = count_windows(split, model.seq_len), count_windows(split, model.seq_len, max_tokens)
+    lost = lost_in_split(model.tokenizer, split)
 
     def read(rows: Int[np.ndarray, " rows"]) -> Windows:
         starts = (rows * (windows / count) + 0.5).astype(np.int64) * model.seq_len
@@ -73,7 +85,9 @@ def score_batches(
 
     for losses, is_target in forward_batches(model, measure_losses, read, count, batch_size=batch_size):
         tokens = int(is_target.sum())
-        yield Score(float(losses.sum(dtype=np.float64)), tokens, split.bytes * tokens / split.tokens)
+        yield Score(
+            float(losses.sum(dtype=np.float64)), tokens, *(n * tokens / split.tokens for n in (split.bytes, *lost))
+        )
 
 
 def count_windows(split: Split, seq_len: int, max_tokens: int | None = None) -> int:

@@ -3,12 +3,18 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from lm_core.data.batches import Layout
 from lm_core.data.tokenizer import Tokenizer
+from lm_core.errors import UserError
 from lm_core.model import Inputs, Mode, ModelConfig, Variables
+
+
+class NotFinite(UserError):
+    """A model gave NaN or infinity, so nothing that it computed can be reported."""
 
 
 class Offloaded(Protocol):
@@ -31,10 +37,27 @@ class Trained:
     """Predictions in a scoring window."""
     _: KW_ONLY
     stop_ids: tuple[int, ...] = ()
-    """Tokens that end a sample; by default the tokenizer's end token."""
+    """Tokens that end a sample; by default those that came with the tokenizer."""
     context_length: int | None = None
-    """The positions that an imported model was trained for."""
+    """The positions that it was trained for, if it was imported or had a parent; by default as the tokenizer says."""
     offloaded: Offloaded | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop_ids", self.stop_ids or self.tokenizer.stop_ids)
+        object.__setattr__(self, "context_length", self.context_length or self.tokenizer.context_length)
+
+    def require_finite(self, values: ArrayLike) -> None:
+        """Call it on whatever is reported of this model's outputs."""
+        if not np.isfinite(values).all():
+            raise self.not_finite()
+
+    def not_finite(self) -> NotFinite:
+        damaged = "its weights are damaged: copy or download them again, or choose another --step."
+        if (dtype := self.config.compute_dtype.name) == "float32":
+            return NotFinite(f"The model's outputs are NaN or infinite in float32, so {damaged}")
+        return NotFinite(
+            f"The model's outputs are NaN or infinite in {dtype}. Pass --dtype=float32. If that fails too, {damaged}"
+        )
 
     @property
     def layout(self) -> Layout:

@@ -66,12 +66,15 @@ def write_folder(model: Trained, out: Path, dtype: str | None = None, max_shard_
 
     import safetensors.numpy
 
-    stop_ids = model.stop_ids or (model.tokenizer.end_id,)
-    tokens = {"bos_token_id": model.tokenizer.start_id, "eos_token_id": stop_ids if stop_ids[1:] else stop_ids[0]}
+    tokenizer, generation = model.tokenizer.upgraded(), _generation_settings(model)
+    tokens = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
+    tokens |= {name: generation[name] for name in ("pad_token_id",) if name in tokenizer.generation}
+    positions = model.context_length or max(model.seq_len, config.sliding_window or 0)
     with _staged(out) as folder:
-        model.tokenizer.save(folder)
-        _write_json(folder / "config.json", write_settings(config, model.context_length or model.seq_len) | tokens)
-        _write_json(folder / "generation_config.json", tokens | {"pad_token_id": model.tokenizer.end_id})
+        # The folder's own files say these, and a second copy would go stale when somebody edits them.
+        dataclasses.replace(tokenizer, generation={}, context_length=None).save(folder)
+        _write_json(folder / "config.json", write_settings(config, positions) | tokens)
+        _write_json(folder / "generation_config.json", generation)
         files: dict[str, str] = {}
         size = 0
         for file, tensors in shards:
@@ -85,6 +88,18 @@ def write_folder(model: Trained, out: Path, dtype: str | None = None, max_shard_
             tensors.clear()
         if len(set(files.values())) > 1:
             _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
+
+
+def _generation_settings(model: Trained) -> dict[str, Any]:
+    """Those of the model's parent, if it had one."""
+    tokenizer, stop_ids = model.tokenizer, model.stop_ids
+    pad = tokenizer.backend.token_to_id(tokenizer.settings.get("pad_token") or tokenizer.end)
+    return {
+        "bos_token_id": tokenizer.start_id,
+        "pad_token_id": tokenizer.end_id if pad is None else pad,
+        **tokenizer.generation,
+        "eos_token_id": stop_ids if stop_ids[1:] else stop_ids[0],
+    }
 
 
 def _shards(model: Trained, config: TransformerConfig, max_bytes: int) -> Iterator[tuple[str, dict[str, np.ndarray]]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from etils import epath
 
+from lm_core.data import tokenizer_files
 from lm_core.errors import UserError
 from lm_core.runs.folder import is_run
 from moe_lm.config import TransformerConfig
@@ -17,7 +18,7 @@ from moe_lm.huggingface.weights import match_tensors
 
 log = logging.getLogger(__name__)
 
-FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "model*.safetensors*"]
+FILES = [*tokenizer_files.FILES, "model*.safetensors*"]
 """What is fetched. Many repositories also hold the same weights in other formats."""
 
 PENALTIES = (
@@ -70,6 +71,5 @@ def open_pretrained(folder: epath.Path, dtype: str | None) -> Pretrained:
     generation = read_json(path) if path.exists() else {}
     if penalties := [name for name in PENALTIES if generation.get(name) and generation[name] != 1]:
         log.warning("%s suggests %s, which Octavo's sampler does not apply.", path, ", ".join(penalties))
-    ends = generation.get("eos_token_id", stored.get("eos_token_id"))
-    stop_ids = tuple(end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int))
+    stop_ids = tokenizer_files.listed_ids(generation.get("eos_token_id", stored.get("eos_token_id")))
     return Pretrained(config, tensors, context_length(stored), stop_ids)

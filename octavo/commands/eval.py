@@ -1,9 +1,11 @@
 """`octavo eval`"""
 
+import logging
 from dataclasses import dataclass
 
 import octavo
 from lm_core.data.config import Format
+from lm_core.data.coverage import BITS_PER_LOST_BYTE, Lost, describe
 from lm_core.errors import require
 from lm_core.inference.accuracy import TaskScore
 from lm_core.inference.scoring import Score
@@ -14,10 +16,12 @@ from octavo.commands.repeated import Repeated, joined
 from octavo.evaluation import require_data_for
 from octavo.tasks import evaluate_tasks
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(ScoringFlags):
-    """Score every token of a split or a file once, or answer a task by likelihood. The loss is in nats a token."""
+    """Score every token of a split or a file once, or answer a task by likelihood. The loss is in nats per token."""
 
     split: tuple[str, ...] = ()
     """Any of train, validation and test. Without --data or --task, by default all that the corpus has."""
@@ -66,6 +70,10 @@ def main(arguments: list[str]) -> None:
                 batch_size=flags.batch_size,
                 on_progress=on_progress,
             )
+    for name, score in losses.items():
+        if score.lost_bytes:
+            lost = describe(Lost(score.unknown_tokens, score.lost_bytes), score.tokens, score.bytes)
+            log.warning("%s: %s Bits per byte charges %d bits for each of those.", name, lost, BITS_PER_LOST_BYTE)
     if flags.json:
         terminal.print_json({name: score.to_json() for name, score in (losses | accuracies).items()})
         return
@@ -76,13 +84,20 @@ def main(arguments: list[str]) -> None:
 
 
 def _print_losses(scores: dict[str, Score]) -> None:
-    terminal.print_table(
-        ("split", "loss", "perplexity", "bits per byte", "tokens"),
+    columns = 6 if any(score.unknown_tokens for score in scores.values()) else 5
+    rows = [
         (
-            (name, f"{score.loss:.4f}", f"{score.perplexity:.2f}", f"{score.bits_per_byte:.4f}", f"{score.tokens:,}")
-            for name, score in scores.items()
-        ),
-    )
+            name,
+            f"{s.loss:.4f}",
+            f"{s.perplexity:.2f}",
+            f"{s.bits_per_byte:.4f}",
+            f"{s.tokens:,}",
+            f"{s.unknown_share:.2%}",
+        )
+        for name, s in scores.items()
+    ]
+    header = ("split", "loss", "perplexity", "bits per byte", "tokens", "unknown")
+    terminal.print_table(header[:columns], (row[:columns] for row in rows))
 
 
 def _print_accuracies(scores: dict[str, TaskScore]) -> None:
