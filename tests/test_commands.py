@@ -8,6 +8,7 @@ from octavo.commands.train import Flags
 from tests.helpers import run_python
 
 
+@pytest.mark.slow
 def test_the_scripts_train_and_evaluate_with_no_network(tmp_path):
     flags = [
         "--config.steps=4",

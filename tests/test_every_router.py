@@ -74,6 +74,7 @@ def gradients_and_state(routers):
     return results
 
 
+@pytest.mark.slow
 def test_every_router_learns_and_learns_the_same_on_a_mesh():
     expected = gradients_and_state(ROUTERS[1:])
     assert_close(on_devices(2, gradients_and_state, ROUTERS[1:]), expected)

@@ -43,6 +43,7 @@ def train_in_halves(text_file, folder, copied_weights, expected_mesh):
 
 
 @pytest.mark.parametrize(("copied_weights", "mesh"), [(1000, (2, 1, 1)), (0, (1, 2, 1))], ids=["data", "fsdp"])
+@pytest.mark.slow
 def test_halves_train_as_one_device_does_and_resume_bit_for_bit(text_file, tmp_path, copied_weights, mesh):
     on_devices(UNCHOSEN, train_in_halves, text_file, tmp_path, copied_weights, mesh)
 

@@ -86,6 +86,7 @@ def together(tmp_path_factory, text_file, names_file):
     return folder
 
 
+@pytest.mark.slow
 def test_loss_and_raw_gradients_agree_with_one_process(together):
     expected, _ = raw_gradients(MeshConfig(), *jax.device_get((init(TINY), random_batch(8, 8))))
     for host, rows in enumerate(([0, 1, 2, 3], [4, 5, 6, 7])):
@@ -94,6 +95,7 @@ def test_loss_and_raw_gradients_agree_with_one_process(together):
             assert read == rows
 
 
+@pytest.mark.slow
 def test_killing_one_host_or_stopping_one_gives_the_unbroken_run(together, text_file, tmp_path):
     config, folder = write_config(tmp_path / "config.py", moe_config, text_file, LONGER), as_folder(tmp_path / "run")
     with two_hosts(train_command, config, folder) as (first, second):
@@ -113,6 +115,7 @@ def test_killing_one_host_or_stopping_one_gives_the_unbroken_run(together, text_
     assert_same_run(folder, together / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_run_of_two_hosts_goes_on_with_one(together, text_file, tmp_path):
     config = moe_config(text_file, LONGER | {"init_from": together / "unbroken", "init_step": 180, "init_state": True})
     octavo.train(config, tmp_path)

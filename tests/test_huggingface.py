@@ -259,6 +259,7 @@ def test_a_mistyped_folder_is_not_sent_to_the_hub(tmp_path, monkeypatch):
         octavo.load("runs/typo")
 
 
+@pytest.mark.slow
 def test_smollm2_from_the_hub_matches_transformers(tmp_path):
     try:
         model = octavo.load(SMOL, dtype="float32", seq_len=64)

@@ -21,6 +21,7 @@ def ask(model, kind, *arguments):
     return getattr(OctavoLM(model), kind)([Instance(kind, {}, args, index) for index, args in enumerate(arguments)])
 
 
+@pytest.mark.slow
 def test_the_harness_command_agrees_with_eval(command, moe_run, tmp_path, monkeypatch):
     rng, words = random.Random(0), sorted(set(made_up_words(200)))
     items = [{"context": word, "choices": rng.sample(words, 3), "gold": rng.randrange(3)} for word in words[:40]]

@@ -54,6 +54,7 @@ def test_the_step_lowers_for_several_gpus(monkeypatch):
     assert "all_gather" in lower(config, 8, "cuda", monkeypatch)
 
 
+@pytest.mark.slow
 def test_mixtral_lowers_for_128_tpu_chips(monkeypatch):
     text = lower(load_config("mixtral_8x7b"), 128, "tpu", monkeypatch)
     assert "num_partitions = 128" in text

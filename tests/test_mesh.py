@@ -93,6 +93,7 @@ def every_comparison():
     all_tokens_on_one_device()
 
 
+@pytest.mark.slow
 def test_loss_and_raw_gradients_do_not_depend_on_the_mesh():
     on_devices(8, every_comparison)
 

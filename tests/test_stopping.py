@@ -54,6 +54,7 @@ def survive_kills(config_file, folder, kills, seconds):
     return halves
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_end_in_the_unbroken_run(names_file, tmp_path):
     overrides = {"steps": 1000, "log_every": 7, "eval_every": 60, "checkpoint_every": 20}
     config, folder = mlp_config(names_file, overrides), as_folder(tmp_path / "killed")
