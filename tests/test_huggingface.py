@@ -56,9 +56,7 @@ def save_peer(folder, kind="mixtral", settings=None, dtype=torch.float32, **opti
 
 
 def load_peer(folder, **options):
-    peer, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, experts_implementation="eager", **options
-    )
+    peer, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values())
     return peer
 
@@ -103,6 +101,7 @@ def test_imported_models_of_awkward_shapes_match_and_survive_export(kind, tmp_pa
     out = export(model, tmp_path / "out", max_shard_bytes=8000)
     assert len(list(out.glob("*.safetensors"))) > 1
     assert_same_logits(model, load_peer(out))
+    assert_identical(octavo.load(out).variables, model.variables)
     assert json.loads((out / "config.json").read_text())["rope_theta"] == 12345
 
 

@@ -82,7 +82,8 @@ def test_a_character_that_is_known_only_inside_a_word_is_refused_only_at_its_end
         (built(models.BPE(VOCABULARY | {"?": 9}, [], unk_token="?", fuse_unk=True)), ["the cat你好"], (1, 6)),
         (built(models.Unigram([(t, -1.0) for t in ("?", *LETTERS)], 0, False), decoder=decoders.Fuse()), ["é"], (1, 2)),
         (bytes_with(normalizer=normalizers.Replace(tokenizers.Regex("<.*?>"), "")), ["a<b>c"], (0, 3)),
-        (bytes_with(normalizer=normalizers.BertNormalizer()), ["é\u200bж"], (0, 4)),
+        (bytes_with(normalizer=normalizers.BertNormalizer()), ["é\u200b1"], (0, 4.125)),
+        (bytes_with(normalizer=normalizers.Lowercase()), ["Ab, Cd"], (0, 0.5)),
         (bytes_with(normalizer=normalizers.Strip()), ["a b é🙂"], (0, 0)),
     ],
 )
@@ -106,10 +107,6 @@ def test_only_a_tokenizer_that_loses_text_is_warned_of(tmp_path):
     assert not describe_lost(corpus_of(tmp_path / "a.txt", text, tokenizer="byte"))
     lines = describe_lost(corpus_of(tmp_path / "a.txt", text, tokenizer="word", min_count=2))
     assert [line.partition(":")[0] for line in lines if "unknown words" in line] == ["train", "validation", "test"]
-    bytes_with(normalizer=normalizers.Lowercase()).save(tmp_path)
-    assert describe_lost(corpus_of(tmp_path / "a.txt", text, tokenizer=tmp_path)) == [
-        "The tokenizer reads upper case as lower case."
-    ]
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,10 @@
-"""How much of a text its tokens leave out: unknown words, and white space that the tokenizer does not keep."""
+"""How much of a text its tokens leave out: unknown words, and the white space, accents and case that they drop."""
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Integer
+from jaxtyping import Float, Integer
 from tokenizers import models
 
 from lm_core.data.spelling import spell
@@ -47,7 +47,7 @@ def describe_lost(corpus: Corpus) -> list[str]:
             if (lost := lost_in_split(tokenizer, split)).bytes:
                 label = f"{name}/{source_name}" if len(corpus.sources) > 1 else name
                 lines.append(f"{label}: {describe(lost, split.tokens, split.bytes)}")
-    return lines + ["The tokenizer reads upper case as lower case."] * tokenizer.normalizing.folds_case
+    return lines
 
 
 def describe(lost: Lost, tokens: int, size: float) -> str:
@@ -59,7 +59,7 @@ def is_lossless(tokenizer: Tokenizer) -> bool:
     return tokenizer.normalizing.keeps_text and tokenizer.unknown_id is None
 
 
-def _count(tokenizer: Tokenizer, ids: Integer[np.ndarray, " ids"]) -> Integer[np.ndarray, " 3"]:
+def _count(tokenizer: Tokenizer, ids: Integer[np.ndarray, " ids"]) -> Float[np.ndarray, " 3"]:
     """The tokens, the unknown ones among them, and the bytes that the others spell."""
     return np.array([len(ids), np.count_nonzero(ids == tokenizer.unknown_id), _sizes(tokenizer)[0][ids].sum()])
 
@@ -73,18 +73,20 @@ def _lost(tokenizer: Tokenizer, counts: np.ndarray, size: int, documents: int) -
 
 
 @functools.lru_cache(maxsize=4)
-def _sizes(tokenizer: Tokenizer) -> tuple[Integer[np.ndarray, " vocab"], bool]:
+def _sizes(tokenizer: Tokenizer) -> tuple[Float[np.ndarray, " vocab"], bool]:
     """The bytes that each token spells, and whether they count a space before a document's first word."""
-    backend, sizes = tokenizer.backend, np.zeros(tokenizer.vocab_size, np.int32)
+    backend, sizes = tokenizer.backend, np.zeros(tokenizer.vocab_size)
     # With no decoder, the library puts a space between all tokens, which is right only for whole words.
     can_decode = backend.decoder is not None or isinstance(backend.model, models.WordLevel)
-    has_space = False
+    has_space, folds_case = False, tokenizer.normalizing.folds_case
     for token, id_ in backend.get_vocab().items():
         if can_decode:
             spelt = spell(tokenizer, id_)
             has_space = has_space or (spelt[:1] == b" " and backend.decode([id_])[:1] not in ("", " "))
         else:
             spelt = token.removeprefix("##").removesuffix("</w>").replace("▁", " ").replace("Ġ", " ").encode()
-        sizes[id_] = spelt.startswith(b" ") if id_ == tokenizer.unknown_id else len(spelt)
+        # A letter whose case is gone has lost one bit.
+        letters = sum(map(str.islower, spelt.decode(errors="ignore"))) if folds_case else 0
+        sizes[id_] = spelt.startswith(b" ") if id_ == tokenizer.unknown_id else len(spelt) - letters / 8
     sizes[tokenizer.end_id] = 0
     return sizes, has_space

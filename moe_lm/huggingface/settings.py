@@ -63,6 +63,7 @@ NO_EFFECT = {
     *("gradient_checkpointing", "output_router_logits"),
     # How transformers runs it.
     *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "attn_implementation", "max_length"),
+    "experts_implementation",
 }
 
 
@@ -102,7 +103,10 @@ def context_length(stored: dict[str, Any]) -> int:
 def write_settings(config: TransformerConfig, positions: int) -> dict[str, Any]:
     """A dense model is written as Mistral, since Llama has no sliding window."""
     kind = "mixtral" if config.num_experts > 1 else "mistral"
+    # transformers' default kernel for experts fails unless rows fill multiples of 16 bytes, which is 8 bfloat16s.
+    is_awkward = kind == "mixtral" and (config.dim % 8 or config.expert_dim % 8)
     return {
+        **({"experts_implementation": "eager"} if is_awkward else {}),
         "architectures": [f"{kind.title()}ForCausalLM"],
         "model_type": kind,
         **{name: getattr(config, ours) for name, ours in NAMES.items() if name in DEFAULTS[kind]},
