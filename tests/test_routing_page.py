@@ -260,6 +260,11 @@ def test_the_heat_map_tells_shares_apart_up_to_a_total_collapse(show, num_expert
 @pytest.mark.parametrize(("num_experts", "num_layers"), [(32, 12), (128, 48)])
 def test_a_large_model_is_readable_in_any_window(show, num_experts, num_layers):
     page = show(planted_page(num_experts, list(range(num_layers)), top_k=8))
+    tab_to(page, "[data-kind]")
+    for key, layer, expert in [("ArrowDown", 1, 0), ("End", num_layers - 1, num_experts - 1)]:
+        press(page, key)
+        assert tooltip(page).startswith(f"Layer {layer}, expert {expert} ")
+        assert_on_screen(page, ".cursor")
     for width in (1366, 700, 400):
         page.set_viewport_size(LAPTOP | {"width": width})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -78,7 +78,9 @@ def load_picture(loads: dict[int, Float[np.ndarray, " experts"]]) -> Image.Image
     width = (RIGHT - LEFT) / len(key)
     write((LEFT + RIGHT) / 2, BOTTOM + 22, "load, as a multiple of an even share")
     for place, (text, colour) in enumerate(zip(key, load_colours(np.array([*key.values()]), num_experts), strict=True)):
-        draw.rectangle((LEFT + place * width, BOTTOM + 40, LEFT + (place + 1) * width, BOTTOM + 64), tuple(colour))
+        draw.rectangle(
+            (LEFT + place * width, BOTTOM + 40, LEFT + (place + 1) * width, BOTTOM + 64), tuple(colour), "grey"
+        )
         write(LEFT + (place + 0.5) * width, BOTTOM + 80, text)
     return image
 
