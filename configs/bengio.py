@@ -16,6 +16,7 @@ def get_config() -> Config:
     return Config(
         model=MLPConfig(context=4, embed_dim=30, hidden_dim=100),
         # The paper's split by position, and its rare words counted over all splits, so that the margins compare.
+        # Every start says that the vocabulary has seen the held-out splits.
         data=DataConfig(path=BROWN, split="bengio", tokenizer="word", min_count=4, seq_len=1),
         optimizer=OptimizerConfig(
             learning_rate=8e-3, schedule="wsd", warmup=0.01, cooldown=0.8, weight_decay=0.15, beta2=0.999

@@ -17,7 +17,8 @@ def get_config() -> Config:
             format="list",
             tokenizer="char",
             seq_len=1,
-            # This split lets repeated names leak into validation. It stays so that losses compare with the article's.
+            # This split lets repeated names leak into validation, and every start says how many. It stays so that
+            # losses compare with the article's.
             split="makemore",
             validation_fraction=0.1,
             test_fraction=0.1,

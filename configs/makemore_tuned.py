@@ -1,4 +1,4 @@
-"""The best MLP that we found for makemore's names in two minutes on 2 cores. It keeps the article's split."""
+"""The best MLP that we found for makemore's names in two minutes on 2 cores. It keeps the article's leaky split."""
 
 from dataclasses import replace
 

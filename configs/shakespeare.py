@@ -12,7 +12,8 @@ def get_config() -> Config:
     return Config(
         # Dense: on 1 MB of text, 8 experts take longer to reach the same loss.
         model=TransformerConfig(dim=96, num_layers=3, num_experts=1, expert_dim=256, rope_base=1000, init_std=0.05),
-        # The first 90% trains and the rest validates, as in nanoGPT, so that the losses compare.
+        # The first 90% trains and the rest validates, as in nanoGPT, so that the losses compare. No passage of this
+        # file is in both, so nothing is cut; every start gives the leaked share.
         data=DataConfig(
             path=TINY_SHAKESPEARE,
             format="text",

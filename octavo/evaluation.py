@@ -3,10 +3,12 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from lm_core.data.config import DataConfig, Format
+from lm_core.data.config import DataConfig, Format, parse_path
 from lm_core.data.prepare import find_cached, open_corpus, open_unsplit
-from lm_core.data.store import Corpus
+from lm_core.data.report import say
+from lm_core.data.store import Corpus, Split
 from lm_core.errors import UserError, require, suggest
 from lm_core.inference.scoring import Score, score_split
 from lm_core.model import NO_DOMAIN
@@ -42,8 +44,7 @@ def evaluate(
     corpus = run_corpus(model.run) if split or data is None else None
     text = None
     if data is not None:
-        config = data_config(model.run, os.fspath(data), format).reading(data, field=field, encoding=encoding)
-        text = open_unsplit(config, model.tokenizer)
+        text = open_text(model, os.fspath(data), format=format, field=field, encoding=encoding)
 
     scorer: Callable[..., Score] = score_split
     if ngram is not None:
@@ -71,10 +72,21 @@ def require_data_for(data: PathLike | None, *reading: str | None) -> None:
     )
 
 
-def data_config(run: Run | None, path: str, format: Format | None) -> DataConfig:
-    config = run.config.data if run else DataConfig(path=path)
-    is_other_kind = ".txt" in path.lower() and config.format not in ("text", "list")
-    return config.reading(path, format=format or ("text" if is_other_kind else None), force_format=bool(format))
+def open_text(model: Model, entry: str, **given: Any) -> Split:
+    """All the text of `PATH,field=KEY,...`, read as its own settings say, or else as `given`, or else as the run's."""
+    settings = {name: value for name, value in given.items() if value is not None}
+    settings |= {"path": entry} if os.path.exists(entry) else parse_path(entry)
+    path = settings.pop("path")
+    config = model.run.config.data if model.run else DataConfig(path=path)
+    if "format" not in settings:
+        is_other_kind = ".txt" in path.lower() and config.format not in ("text", "list")
+        settings |= {"format": "text" if is_other_kind else None, "force_format": False}
+    fresh = {"revision": DataConfig.revision, "include": DataConfig.include, "quoting": DataConfig.quoting}
+    try:
+        return open_unsplit(config.reading(path, **fresh | settings), model.tokenizer.upgraded())
+    except UserError as error:
+        hint = "Here the path takes such settings at its end: --data=PATH,field=KEY,format=list,include=text"
+        raise UserError(f"{error}\n{hint}" if " --" in str(error) else str(error)) from error
 
 
 def run_corpus(run: Run | None) -> Corpus:
@@ -82,6 +94,7 @@ def run_corpus(run: Run | None) -> Corpus:
     if run is None:
         raise UserError("A Hugging Face model has no splits. Pass the text to score as --data=PATH.")
     if corpus := find_cached(run.corpus_fingerprint):
+        say(corpus.reports, flattering_only=True)
         return corpus
     try:
         corpus = open_corpus(run.config.data, run.tokenizer)

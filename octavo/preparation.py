@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from lm_core.data.config import DataConfig
-from lm_core.data.meter import OnProgress
 from lm_core.data.prepare import prepare_corpus
 from lm_core.data.store import Corpus
+from lm_core.storage.meter import OnProgress
 from lm_core.storage.paths import PathLike
 
 log = logging.getLogger(__name__)

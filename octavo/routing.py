@@ -3,17 +3,17 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from lm_core.data.config import Format, parse_source
-from lm_core.data.prepare import find_cached, open_unsplit
+from lm_core.data.config import PATH_SETTINGS, parse_source
+from lm_core.data.prepare import find_cached
 from lm_core.data.store import is_prepared, read_corpus
 from lm_core.errors import UserError, require
 from lm_core.runs.folder import Run
 from lm_core.storage.paths import PathLike
 from moe_lm.analysis import Domain, ReportOptions, RoutingReport, report_routing
 from moe_lm.analysis.page import GENERATOR
-from octavo.evaluation import data_config, run_corpus
+from octavo.evaluation import open_text, run_corpus
 from octavo.model import Model, open_with_title
 from octavo.outputs import OutputFile
 
@@ -46,14 +46,11 @@ def _read_domains(model: Model, data: Mapping[str, PathLike]) -> dict[str, Domai
     """A domain named as a source of the run's mixture is read as that source was, and the router is told its id."""
     sources, domains = _mixture_sources(model.run) if model.run else {}, {}
     for name, entry in data.items():
-        settings = sources.get(name, {}) | parse_source(f"domain={os.fspath(entry)}")[1]
-        path, field, encoding = settings["path"], settings.get("field"), settings.get("encoding")
+        reading = {key: value for key, value in sources.get(name, {}).items() if key not in PATH_SETTINGS}
         try:
-            config = data_config(model.run, path, cast(Format | None, settings.get("format")))
-            split = open_unsplit(config.reading(path, field=field, encoding=encoding), model.tokenizer)
+            split = open_text(model, os.fspath(entry), **reading)
         except UserError as error:
-            hint = "Here a path may end in ,field=KEY or ,format=list or ,encoding=NAME."
-            raise UserError(f"Domain {name!r}: {error}\n{hint}") from error
+            raise UserError(f"Domain {name!r}: {error}") from error
         domains[name] = Domain(split, list(sources).index(name)) if name in sources else Domain(split)
     return domains
 

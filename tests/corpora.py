@@ -2,12 +2,25 @@
 
 import json
 
+from lm_core.data import report
 from lm_core.data.prepare import open_corpus
 from octavo import DataConfig
 from tests.helpers import made_up_words
 
 WORDS = made_up_words(200)
 SENTENCES = [" ".join(made_up_words(6, seed)) for seed in range(200)]
+
+
+def prose(length, seed=1000):
+    """Text that repeats no passage, of itself or of another seed's."""
+    return " ".join(made_up_words(length // 3 + 1, seed))[:length]
+
+
+def listen(monkeypatch):
+    """A list that gets each line that is said about a corpus."""
+    said = []
+    monkeypatch.setattr(report.log, "log", lambda level, _, line: said.append(line))
+    return said
 
 
 def write(path, content):

@@ -1,15 +1,21 @@
 """Training and scoring on users' corpora, through the public interface."""
 
+import dataclasses
 import json
 import shutil
 
 import pytest
 
 import octavo
-from lm_core.runs.folder import read_metrics
+from lm_core.runs.folder import read_metrics, read_run
+from lm_core.storage.files import as_folder
 from octavo import UserError, prepare
-from tests.corpora import WORDS, json_lines, write
-from tests.helpers import mlp_config
+from octavo.sweeps.checks import keep_revision
+from tests.corpora import WORDS, corpus_at, json_lines, listen, write
+from tests.helpers import ROOT, mlp_config
+
+FORMAT_1 = {"seed=0": (3.1774, 3.2043), "seed=1": (3.2192, 3.2118)}
+"""The validation and test losses with which the release that wrote tests/stored/sweep-v1 finishes it."""
 
 
 @pytest.fixture(autouse=True)
@@ -76,3 +82,49 @@ def test_a_mixture_reports_a_loss_for_each_source(names_file, tmp_path):
     logged = read_metrics(tmp_path / "run")[-1]
     for name in ("names", "echo"):
         assert logged[f"validation/loss/{name}"] == pytest.approx(scores[f"validation/{name}"].loss, abs=1e-5)
+
+
+@pytest.fixture
+def old_sweep(tmp_path, monkeypatch):
+    """Its data has a test file, end markers, quoted cells, notes and a leak, all of which are read otherwise today."""
+    for name in ("sweep-v1", "sweep-v1-data"):
+        shutil.copytree(ROOT / "tests/stored" / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    stored = read_run(as_folder("sweep-v1/seed=0")).config
+    data = mlp_config("sweep-v1-data", {"data.format": "text"}).data
+    assert (stored.data.revision, data.revision) == (1, 2)
+    return dataclasses.replace(stored, data=data)
+
+
+def assert_scores_as_format_1(name):
+    scores = octavo.evaluate(f"sweep-v1/{name}")
+    assert [score.tokens for score in scores.values()] == [1686, 136, 241]
+    assert (scores["validation"].loss, scores["test"].loss) == pytest.approx(FORMAT_1[name], abs=1e-3)
+
+
+def test_a_run_of_format_1_resumes_and_is_scored_on_its_own_splits_with_no_flag(old_sweep, cache, monkeypatch):
+    with pytest.raises(UserError, match="both text files and records"):
+        corpus_at("sweep-v1-data")
+    assert octavo.evaluate("sweep-v1/seed=0", "test")["test"].tokens == 241
+    for _ in range(2):  # The second time, its record is today's.
+        shutil.rmtree(cache)
+        said = listen(monkeypatch)
+        octavo.train(old_sweep, "sweep-v1/seed=0")
+        assert "flatters the score. data.revision=1" in said[-1]
+        assert_scores_as_format_1("seed=0")
+
+
+def test_a_sweep_of_format_1_goes_on_and_its_new_trials_get_the_same_splits(old_sweep):
+    config = keep_revision(old_sweep, as_folder("sweep-v1"))
+    statuses = octavo.sweep(config, octavo.Sweep(grid={"seed": [0, 1]}), "sweep-v1")
+    assert [trial.status for trial in statuses] == ["finished"] * 2
+    for name in FORMAT_1:
+        assert_scores_as_format_1(name)
+    assert keep_revision(old_sweep, as_folder("new")) == old_sweep
+
+
+def test_training_and_scoring_say_that_a_published_split_leaks(names_file, tmp_path, command):
+    flags = "--config=makemore", f"--config.data.path={names_file}", "--config.steps=1", f"--workdir={tmp_path}/run"
+    for arguments in (("train", *flags), ("train", *flags), ("eval", f"--model={tmp_path}/run", "--split=test")):
+        status, _, errors = command(*arguments)
+        assert (status, errors.count("validation items) and")) == (0, 1)

@@ -9,7 +9,7 @@ import pytest
 from lm_core.data import readers, splits
 from lm_core.data.config import PATH_SETTINGS
 from octavo import DataConfig, UserError, prepare
-from tests.corpora import SENTENCES, WORDS, corpus_at, corpus_of, documents, json_lines, write
+from tests.corpora import SENTENCES, WORDS, corpus_at, corpus_of, documents, json_lines, listen, prose, write
 
 
 def assert_apart(corpus):
@@ -31,18 +31,21 @@ def test_documents_that_differ_in_white_space_are_equal(tmp_path):
 
 
 def test_the_makemore_split_is_the_articles_shuffle_and_says_that_it_leaks(tmp_path, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("lm_core.data.recipe.log.warning", warnings.append)
+    said = listen(monkeypatch)
     fractions = {"validation_fraction": 0.1, "test_fraction": 0.1}
     corpus = corpus_of(tmp_path / "a.txt", "\n".join(WORDS), split="makemore", **fractions)
     words = list(WORDS)
     random.seed(42)
     random.shuffle(words)
     assert documents(corpus) == {"train": words[:160], "validation": words[160:180], "test": words[180:]}
-    assert f"{sum(word in words[:160] for word in words[160:180])} of 20 validation items" in warnings[0]
+    assert f"{sum(word in words[:160] for word in words[160:180])} of 20 validation items" in said[-1]
+    said.clear()
+    corpus_at(tmp_path / "a.txt", format="list", split="makemore", **fractions)
+    assert "flatters" in said[-1], "From the cache too."
 
 
 def test_the_bengio_split_counts_words_and_its_vocabulary_covers_all_of_brown(tmp_path, monkeypatch):
+    said = listen(monkeypatch)
     monkeypatch.setattr(splits, "BENGIO_WORDS", {"train": slice(4), "validation": slice(4, 6), "test": slice(6, None)})
     with zipfile.ZipFile(tmp_path / "brown.zip", "w") as archive:
         archive.writestr("brown/cb01", "\n\tjury/nn 1/2/cd ./.\n")
@@ -50,6 +53,7 @@ def test_the_bengio_split_counts_words_and_its_vocabulary_covers_all_of_brown(tm
         archive.writestr("brown/ca01", "\n\n\tThe/at jury/nn said/vbd ./.\n\n\t1/2/cd rare/jj\n")
     corpus = corpus_at(tmp_path / "brown.zip", split="bengio", tokenizer="word", min_count=2)
     assert documents(corpus) == {"train": ["<unk> jury <unk> ."], "validation": ["1/2 <unk>"], "test": ["jury 1/2 ."]}
+    assert "Leaked: the vocabulary" in said[-1]
 
 
 def test_running_text_is_split_by_position_in_characters(tmp_path, monkeypatch):
@@ -80,7 +84,7 @@ def test_a_folder_of_any_number_of_files_has_something_to_validate_on(tmp_path):
 
 
 def test_a_book_in_one_record_is_cut_too(tmp_path):
-    book = " ".join(SENTENCES * 2)[:10_000]
+    book = prose(10_000)
     corpus = corpus_at(write(tmp_path / "a.jsonl", json_lines([book])))
     assert documents(corpus) == {"train": [book[:9000]], "validation": [book[9000:9500]], "test": [book[9500:]]}
 

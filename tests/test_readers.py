@@ -1,9 +1,11 @@
 import csv
 import gzip
 import io
+import json
 import lzma
 import os
 import random
+import re
 import shutil
 import unicodedata
 from pathlib import Path
@@ -12,11 +14,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lm_core.data import readers
+from lm_core.data import readers, streams
 from lm_core.data.prepare import open_unsplit
 from lm_core.data.tokenizer import byte_pair_tokenizer, character_tokenizer
 from octavo import DataConfig, UserError
-from tests.corpora import SENTENCES, WORDS, corpus_of, json_lines, texts_of, write
+from tests.corpora import SENTENCES, WORDS, corpus_of, json_lines, prose, texts_of, write
 
 BYTES = byte_pair_tokenizer([], 257)
 TEXTS = ["plain words", "café, déjà vu 🙂", 'she said "hi"; and left', "two\n\nlines", "  indented\tand tabbed"]
@@ -137,7 +139,10 @@ GOOD = json_lines(["one", "two"])
         ("a.txt", "wide".encode("utf-16-le"), "a.txt, line 1: .*utf-16"),
         ("a.jsonl", GOOD + '\n{"text": "cut sho', "a.jsonl, line 4: broken JSON.*mend or delete"),
         ("a.jsonl", GOOD + "[" * 10**5, "a.jsonl, line 3: broken JSON"),
-        ("a.json", '[{"text": "one"}]', "a.json, line 1: a list.*converts an array"),
+        ("a.json", '[{"text": "one"},\n{"text": "two"}', "a.json, line 2: broken JSON.*cut short"),
+        ("a.json", '[\n {"text": "one"},\n {\n "text": two\n }\n]', "a.json, line 3: broken JSON.*two"),
+        ("a.jsonl", '["one", "two"]\n["three"]', "a.jsonl, line 2: a str, not an object"),
+        ("a.jsonl", '{"id": 1}', "a.jsonl, line 1: no field 'text'. No other field holds text"),
         ("a.jsonl", GOOD + '{"texts": "x"}', "a.jsonl, line 3: no field 'text'. Did you mean 'texts'.*--field"),
         ("a.jsonl", GOOD + '{"text": ["x"]}', "a.jsonl, line 3: 'text' holds list"),
         ("a.jsonl", GOOD + '{"text": "\\ud83d"}', "a.jsonl, line 3: .*half of a character"),
@@ -172,7 +177,7 @@ def test_a_pipe_and_an_unknown_encoding_are_refused(tmp_path):
 def test_a_record_has_a_limit_and_running_text_has_none(tmp_path, monkeypatch):
     book = "word " * 1_000_000
     assert read(tmp_path / "a.csv", table([book + "end"])) == [book + "end"]
-    monkeypatch.setattr(readers, "RECORD_LIMIT", 100)
+    monkeypatch.setattr(streams, "RECORD_LIMIT", 100)
     long = ["short", "x" * 101]
     for name, content in {
         "a.jsonl": json_lines(long),
@@ -198,5 +203,84 @@ def test_scripts_and_notes_beside_records_are_no_data(tmp_path):
 
 def test_stray_quotes_do_not_merge_tab_separated_rows(tmp_path):
     assert read(tmp_path / "a.tsv", b'id\ttext\n1\t"two\nlines"\n') == ["two\nlines"]
-    with pytest.raises(UserError, match="joins lines"):
+    with pytest.raises(UserError, match=r"line 2: .*joins lines.*--quoting=none"):
         read(tmp_path / "b.tsv", b'id\ttext\n1\t"Stop\n2\the said."\n')
+    assert read(tmp_path / "b.tsv", quoting="none") == ['"Stop', 'he said."']
+    assert read(tmp_path / "b.tsv", quoting="csv") == ["Stop\n2\the said."]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"Hello," she said.'],
+        ['"Yes."', "No."],
+        ['"Well, yes."', 'He said "no".', '"Why?"'],
+        ['"never closed', "plain", 'a 12" record'],
+    ],
+)
+def test_a_tsv_without_quoting_gives_its_cells_as_written(tmp_path, cells):
+    assert read(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"7\t{cell}\n" for cell in cells)) == cells
+    assert read(tmp_path / "a.tsv", "text\n" + "\n".join(cells)) == cells
+
+
+def test_a_tsv_is_read_back_whether_or_not_its_writer_quotes(tmp_path):
+    rng = random.Random(0)
+    for _ in range(40):
+        texts = ["".join(rng.choices(['"', "a", "b c", ","], k=rng.randrange(6))) + "z" for _ in range(8)]
+        quoted = io.StringIO()
+        csv.writer(quoted, delimiter="\t").writerows([("id", "text"), *enumerate(texts)])
+        assert read(tmp_path / "a.tsv", quoted.getvalue()) == texts
+        assert read(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
+
+
+@pytest.mark.parametrize("block", [3, 17, 1 << 20])
+def test_a_json_array_is_streamed_however_it_is_laid_out(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(readers, "BLOCK", block)
+    assert read(tmp_path / "a.json", '[{"text": "a"}, {"text": "b"}]') == ["a", "b"]
+    texts = [*TEXTS, '], {"text": "\\']
+    records = [{"id": 1.5e3, "tags": [[], None, True], "text": text} for text in texts]
+    monkeypatch.setattr(streams, "RECORD_LIMIT", 200)  # Less than the file, so it cannot be held whole.
+    for content in (
+        json.dumps(records),
+        "\ufeff" + json.dumps(records, indent=2, ensure_ascii=False).replace("\n", "\r\n"),
+        "\n".join(json.dumps(record, indent=1) for record in records),
+        json.dumps([None, *texts]),
+    ):
+        assert read(tmp_path / "a.json", content) == texts
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    ("records", "field"),
+    [
+        ([{"text": {"body": "one", "id": 1}}, {"text": None}, {"text": {"body": "two", "id": 2}}], "text.body"),
+        ([{"a.b": {"c": "one"}, "a": 1}, {"a.b": {"c": "two"}, "a": 2}], "a.b.c"),
+        ([{"data": [{"text": "one"}, {"text": "two"}]}], "data[].text"),
+        ([{"text": ["one", "two"]}], "text[]"),
+    ],
+)
+def test_a_nested_field_is_read_and_is_the_one_that_the_error_offers(tmp_path, name, records, field):
+    columns = pyarrow.Table.from_pylist(records).to_pydict()
+    write(tmp_path / name, parquet(**columns) if name == "a.parquet" else "\n".join(map(json.dumps, records)))
+    assert read(tmp_path / name, field=field) == ["one", "two"]
+    with pytest.raises(UserError, match=re.escape(field) + ".*--field"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("block", [5, 301, 1 << 20])
+def test_a_line_with_the_end_marker_ends_a_story(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(readers, "BLOCK", block)
+    stories = [f"  {prose(1 + 37 * number, number).strip()}\n\nThe end." for number in range(40)]
+    for between in ("\n<|endoftext|>\n", "\r\n\r\n <|endoftext|> \r\n<|endoftext|>\r\n"):
+        assert read(tmp_path / "a.txt", between.join(stories)) == stories
+        assert read(tmp_path / "a.txt", between.lstrip() + between.join(stories) + between) == stories
+    for separator, between in {"###": "###", "* * *": "\n* * *\n", r"\n\n\n": "\n\n\n\n"}.items():
+        assert read(tmp_path / "a.txt", between.join(stories), separator=separator) == stories
+
+
+def test_the_end_marker_separates_inside_a_line_only_when_asked(tmp_path):
+    def count(**settings):
+        return open_unsplit(DataConfig(path=tmp_path / "a.txt", **settings), BYTES).documents
+
+    write(tmp_path / "a.txt", 'END = "<|endoftext|>"\n<|endoftext|>\nmore')
+    assert (count(), count(separator="<|endoftext|>"), count(separator="")) == (2, 3, 1)

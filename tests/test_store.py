@@ -20,7 +20,7 @@ from lm_core.data.batches import Layout
 from lm_core.data.prepare import open_corpus
 from octavo import DataConfig, UserError
 from octavo.preparation import prepare
-from tests.corpora import SENTENCES, WORDS, corpus_at, corpus_of, documents, json_lines, write
+from tests.corpora import SENTENCES, WORDS, corpus_at, corpus_of, documents, json_lines, listen, write
 from tests.helpers import run_python, snapshot
 
 STORED = Path(__file__).parent / "stored" / "corpus-v1"
@@ -43,15 +43,18 @@ def prepared(tmp_path):
     return shutil.copytree(STORED, tmp_path / "prepared")
 
 
-def test_a_corpus_in_the_first_format_still_opens():
-    corpus = corpus_at(STORED)
+@pytest.mark.parametrize(("name", "line"), [("corpus-v1", "was not searched"), ("corpus-v2", "Leaked: 0%")])
+def test_a_stored_corpus_of_each_format_opens(monkeypatch, name, line):
+    said = listen(monkeypatch)
+    corpus = corpus_at(STORED.with_name(name))
+    assert line in said[-1]
     assert documents(corpus) == {"train": ["ada", "grace", "edsger"], "validation": ["alan"], "test": ["zoë"]}
     assert (corpus.documents, corpus.tokens, corpus.sources["corpus"].splits["test"].bytes) == (5, 26, 4)
 
 
 def test_a_newer_format_is_refused(prepared):
-    write(prepared / "corpus.json", json.dumps({"format_version": 2, "all else": "differs"}))
-    with pytest.raises(UserError, match=r"format 2.*up to format 1\. Upgrade"):
+    write(prepared / "corpus.json", json.dumps({"format_version": 3, "all else": "differs"}))
+    with pytest.raises(UserError, match=r"format 3.*up to format 2\. Upgrade"):
         corpus_at(prepared)
 
 

@@ -1,8 +1,6 @@
 """How fast a device can multiply: the denominator of model FLOPs utilisation (MFU)."""
 
 import functools
-import hashlib
-import os
 import platform
 import re
 import time
@@ -16,7 +14,7 @@ from jax.typing import DTypeLike
 
 from lm_core.backend.devices import cores
 from lm_core.backend.precision import contract
-from lm_core.storage.paths import cache_folder
+from lm_core.storage.cache import recall, remember
 
 HALF_PRECISION_TFLOPS = {
     # NVIDIA's data sheets, without sparsity. The first match counts.
@@ -57,13 +55,10 @@ def published_peak(device_kind: str, dtype: DTypeLike) -> float | None:
 def _measured_peak(dtype: np.dtype) -> float:
     device = jax.local_devices()[0]
     machine = platform.node(), device.device_kind, cores(), jax.__version__, dtype.name
-    path = cache_folder("peaks") / hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_text(str(_time_matmul(dtype)))
-        partial.replace(path)
-    return float(path.read_text())
+    peak = recall("peaks", machine)
+    if not (isinstance(peak, float) and peak > 0):
+        remember("peaks", machine, peak := _time_matmul(dtype))
+    return peak
 
 
 def _time_matmul(dtype: np.dtype) -> float:

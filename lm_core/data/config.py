@@ -19,7 +19,7 @@ UNNAMED = "corpus"
 """The one source of a corpus that is no mixture."""
 
 _NAME = re.compile(r"(\w[\w-]*)=(.+)", re.DOTALL)
-_OPTION = re.compile(r",(format|field|encoding|validation_path|test_path)=")
+_OPTION = re.compile(r",(format|field|encoding|separator|quoting|include|validation_path|test_path)=")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +34,18 @@ class DataConfig(Settings):
     test_path: str | None = None
     """Files to test on, in place of `test_fraction`."""
     format: Format = "text"
-    """How to read a file whose extension does not say, such as .txt: "text" is running text, "list" an item a line."""
+    """How to read a file whose extension does not say, such as .txt: running "text", or a "list" of lines."""
     force_format: bool = False
     """Read even .jsonl, .json, .csv, .tsv and .parquet files as `format` says."""
     field: str = "text"
-    """The key or column that holds the text in JSON Lines, CSV and Parquet."""
+    """The key or column that holds the text in JSON, CSV and Parquet. Dots lead into nested ones: `text.body`."""
+    separator: str | None = None
+    r"""A string that ends a document inside a text file; \n is a line break. By default a line that holds only
+    <|endoftext|> does. An empty string turns that off."""
+    quoting: Literal["auto", "csv", "none"] = "auto"
+    """Whether the " marks in a table enclose cells ("csv") or are text ("none"). With tabs, "auto" goes by the file."""
+    include: Literal["auto", "text", "records", "all"] = "auto"
+    """What to read in a folder that holds both text files and files of records."""
     encoding: str = "utf-8"
     """Character encoding of the files."""
     tokenizer: str = "bpe"
@@ -56,8 +63,18 @@ class DataConfig(Settings):
     test_fraction: float = 0.05
     """Share of the corpus held out for testing."""
     split: Literal["hash", "makemore", "bengio"] = "hash"
-    """How documents are split. "hash" keeps equal ones together. "makemore" is that article's shuffle, which does
-    not. "bengio" splits brown.zip as that paper does. Long running text is always split by position."""
+    """How documents are split. "hash" keeps equal ones together. "makemore" is that article's shuffle, and "bengio"
+    splits brown.zip as that paper does; both keep their leaks. Long running text is always split by position."""
+    pool_splits: bool = False
+    """Ignore the names of a dataset's own splits, such as test.jsonl, and split all of its files afresh."""
+    keep_leaks: bool = False
+    """Score held-out text even where it also occurs in the training split. By default that text is cut."""
+    revision: Literal[1, 2] = 2
+    """The rules by which files are chosen, read and split. A stored run keeps its own. Revision 1 lets text leak."""
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return super().from_json({"revision": 1} | stored)  # The first revision did not store its number.
 
     def validate(self) -> None:
         self.require_positive("vocab_size", "bpe_bytes", "min_count", "seq_len")
@@ -129,8 +146,13 @@ def parse_source(source: str) -> tuple[str, dict[str, str]]:
     """The name and the settings in `NAME=PATH,field=question`."""
     require(_NAME.match(source), f"Every source of a mixture needs a name: write {source!r} as NAME=PATH.")
     name, _, rest = source.partition("=")
-    path, *options = _OPTION.split(rest)
-    return name, {"path": path, **dict(zip(options[::2], options[1::2], strict=True))}
+    return name, parse_path(rest)
+
+
+def parse_path(entry: str) -> dict[str, str]:
+    """The settings in `PATH,field=question`."""
+    path, *options = _OPTION.split(entry)
+    return {"path": path, **dict(zip(options[::2], options[1::2], strict=True))}
 
 
 def _absolute_source(source: str) -> str:

@@ -9,39 +9,34 @@ from pathlib import Path
 
 import numpy as np
 
-from lm_core.data.buckets import stored_manifest, upload
 from lm_core.data.config import UNNAMED, DataConfig
 from lm_core.data.encode import encode
-from lm_core.data.files import find_files, localise
-from lm_core.data.meter import Meter, OnProgress
+from lm_core.data.mixing import mix_prepared
 from lm_core.data.readers import BLOCK, read
 from lm_core.data.recipe import Recipe, require_text
-from lm_core.data.store import (
-    MANIFEST,
-    Corpus,
-    Split,
-    SplitWriter,
-    combined_fingerprint,
-    is_prepared,
-    read_corpus,
-    read_manifest,
-)
+from lm_core.data.report import say, say_all
+from lm_core.data.selection import Selection
+from lm_core.data.store import MANIFEST, Corpus, Split, SplitWriter, is_prepared, read_corpus, read_manifest
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError, require
-from lm_core.storage.cache import build_once, is_filled
+from lm_core.storage.buckets import upload, uploaded
+from lm_core.storage.cache import build_once, in_cache, is_filled
+from lm_core.storage.meter import Meter, OnProgress
 from lm_core.storage.paths import cache_folder, is_bucket
+from lm_core.storage.remote import localise
 
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
-    """The corpus that `config` describes; in the ids of `tokenizer` if one is given."""
+    """The corpus that `config` describes; in the ids of `tokenizer` if one is given. Logs what is in it."""
     meter, sources = Meter(), config.sources()
     folders = {name: folder for name, source in sources.items() if (folder := _prepared_folder(source, meter))}
     if not folders:
-        corpus = read_corpus(Recipe(sources, config, tokenizer, meter).cached())
+        corpus = Recipe(sources, config, tokenizer, meter).open()
     elif not config.is_mixture:
-        corpus = _read_as(folders[UNNAMED], tokenizer)
+        corpus = read_corpus(folders[UNNAMED], tokenizer)
     else:
-        corpus = _mix_prepared(folders, config, tokenizer, meter)
+        corpus = mix_prepared(folders, config, tokenizer, meter)
+    say_all(corpus)
     weights = config.weights or (1.0,) * len(corpus.sources)
     require(
         len(weights) == len(corpus.sources),
@@ -53,17 +48,22 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
 
 def prepare_corpus(config: DataConfig, out: str | None = None, on_progress: OnProgress | None = None) -> Corpus:
     """Prepares raw text in `out`, or else in the cache. It never writes over anything."""
-    meter = Meter(on_progress)
+    corpus = _prepare(config, out, Meter(on_progress))
+    say_all(corpus)
+    return corpus
+
+
+def _prepare(config: DataConfig, out: str | None, meter: Meter) -> Corpus:
     other = f"{out} already holds something other than this corpus. Delete it, or choose another --out."
     if out and is_bucket(out):
-        manifest = stored_manifest(out)
+        manifest = uploaded(out, MANIFEST)
         recipe = Recipe(config.sources(), config, None, meter)
         require(manifest is None or json.dumps(recipe.key).encode() in manifest, other)
         if manifest is None:
-            upload(recipe.cached(), out, meter)
-        return read_corpus(recipe.cached())
+            upload(recipe.cached(), out, MANIFEST, meter)
+        return recipe.open()
     if not out:
-        return read_corpus(Recipe(config.sources(), config, None, meter).cached())
+        return Recipe(config.sources(), config, None, meter).open()
 
     require("://" not in out, f"Cannot write to {out}. --out takes a folder on this machine or on gs://.")
     folder = Path(out).expanduser().resolve()
@@ -73,21 +73,32 @@ def prepare_corpus(config: DataConfig, out: str | None = None, on_progress: OnPr
         f"The finished corpus cannot take the place of {folder}. Choose a new folder inside it as --out.",
     )
     recipe = Recipe(config.sources(), config, None, meter)
-    require(read_manifest(build_once(folder, recipe.write)).get("recipe") == recipe.key, other)
-    return read_corpus(folder)
+    try:
+        build_once(folder, recipe.write)
+    except OSError as error:
+        remedy = "Free some space, or choose another --out."
+        raise UserError(f"Cannot write {folder}: {error.strerror or error}. {remedy}") from error
+    require(read_manifest(folder).get("recipe") == recipe.key, other)
+    return recipe.open(folder)
 
 
 def open_unsplit(config: DataConfig, tokenizer: Tokenizer) -> Split:
     """All of `config.path` as one split, for scoring. Its ids lie in a file that goes when the split does."""
-    meter, scratch = Meter(), cache_folder("corpora")
+    return in_cache("corpora", lambda scratch: _write_unsplit(config, tokenizer, scratch))
+
+
+def _write_unsplit(config: DataConfig, tokenizer: Tokenizer, scratch: Path) -> Split:
+    meter = Meter()
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=scratch) as file:
         writer = SplitWriter(file, tokenizer.vocab_size)
         for source in config.sources().values():
             if folder := _prepared_folder(source, meter):
-                _copy(_read_as(folder, tokenizer), writer)
+                _copy(read_corpus(folder, tokenizer), writer)
                 continue
-            files = find_files([localise(path, meter) for path in source.paths], source)
+            selection = Selection(source, meter, split=False)
+            say({UNNAMED: {"left_out": selection.report()["left_out"]}})
+            files = selection.inputs["train"]
             require_text(files, ", ".join(source.paths))
             meter.start("Tokenizing", sum(each.size for each in files))
             encode((("all", passage) for each in files for passage in read(each, meter)), tokenizer, {"all": writer})
@@ -115,37 +126,6 @@ def _prepared_folder(source: DataConfig, meter: Meter) -> Path | None:
         f"{source.paths[0]} is prepared, so its splits are fixed. Give the held-out files to `octavo prepare`.",
     )
     return Path(folder)
-
-
-def _read_as(folder: Path, tokenizer: Tokenizer | None) -> Corpus:
-    corpus = read_corpus(folder)
-    require(
-        tokenizer is None or tokenizer.fingerprint == corpus.tokenizer.fingerprint,
-        f"{folder} was prepared with another tokenizer, so its ids mean something else. "
-        "Use its raw text, or prepare that again with --tokenizer=FOLDER, the folder of the model or corpus to match.",
-    )
-    return corpus
-
-
-def _mix_prepared(folders: dict[str, Path], config: DataConfig, tokenizer: Tokenizer | None, meter: Meter) -> Corpus:
-    """A mixture in which some sources were prepared on their own. The others take their tokenizer."""
-    sources, given = {}, config.sources()
-    for name, folder in folders.items():
-        corpus = _read_as(folder, tokenizer)
-        require(len(corpus.sources) == 1, f"{folder} is a mixture already, and cannot be a source of another.")
-        tokenizer, [sources[name]] = corpus.tokenizer, corpus.sources.values()
-    raw = {name: source for name, source in given.items() if name not in folders}
-    recipe = Recipe(raw, config, tokenizer, meter) if raw else None
-    rules = [read_manifest(folder).get("split_rule") for folder in folders.values()]
-    rules += [recipe.split_rule] if recipe else []
-    require(
-        all(rule and rule == rules[0] for rule in rules),
-        f"The sources {', '.join(given)} were not split alike, so a document could train in one and be held out in "
-        "another. Use the same fractions and no held-out files, or prepare them together: --input NAME=PATH ...",
-    )
-    sources |= read_corpus(recipe.cached()).sources if recipe else {}
-    fingerprint = combined_fingerprint({name: sources[name].fingerprint for name in given})
-    return Corpus({name: sources[name] for name in given}, corpus.tokenizer, fingerprint)
 
 
 def _copy(corpus: Corpus, writer: SplitWriter) -> None:

@@ -1,28 +1,33 @@
 """Which split each document goes to. Documents that are equal, white space aside, never go to two."""
 
+import array
+import bisect
+import collections
 import hashlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from lm_core.data.brown import BENGIO_WORDS
 from lm_core.data.config import DataConfig
 from lm_core.data.files import File
-from lm_core.data.meter import Meter
-from lm_core.data.readers import RECORD_LIMIT, Passage, read
+from lm_core.data.readers import SEPARATED, Passage, read
+from lm_core.data.selection import Inputs
 from lm_core.data.store import SPLITS
+from lm_core.data.streams import RECORD_LIMIT
+from lm_core.storage.meter import Meter
 
 SHORTEST_CUT = 10_000
 """Characters. A shorter record is never cut by position."""
 
-Inputs = dict[str, list[File]]
-"""A source's files. Those under "train" are shared out; any under "validation" and "test" are the user's own."""
 Span = tuple[str, int, int]
 """A split, and the range of a document's characters that it gets."""
 
 
 class Document(NamedTuple):
-    key: bytes
+    key: int
     length: int
     passages: Iterable[Passage]
 
@@ -33,19 +38,29 @@ class Splitter:
     def __init__(self, sources: dict[str, Inputs], config: DataConfig, meter: Meter) -> None:
         self.sources, self.config, self.meter = sources, config, meter
         self.ends = 1 - (config.validation_fraction + config.test_fraction), 1 - config.test_fraction
-        self.warnings: dict[str, str] = {}
+        self.counts: collections.Counter[str] = collections.Counter()
+        """The blank records and the copies that the latest pass left out."""
+        self.repeats: dict[str, tuple[int, int, int]] = {}
+        """For each held-out split of makemore's shuffle: the items that also train, all items, and their bytes."""
 
         running = [file for file in self.files() if file.format == "text"]
         meter.start("Measuring", sum(file.size for file in running))
-        self.measured = {file: _measure(read(file, meter)) for file in running}
+        self.measured: dict[File, dict[int, tuple[int, int]]] = {file: {} for file in running}
+        """The key and length of a text file's documents by their number, short ones between separators aside."""
+        self.short_lengths = {file: self._measure_file(file) for file in self.measured}
+        self.validates: set[int] = set()
         self.to_cut = {key for inputs in sources.values() for key in self._too_large(inputs)}
 
-        own = [(split, inputs.get(split, [])) for split in SPLITS[1:] for inputs in sources.values()]
-        meter.start("Reading held-out files", sum(file.size for _, files in own for file in files))
-        self.reserved = {document.key: split for split, files in own for document in self._documents(files)}
+        own = {
+            split: [file for inputs in sources.values() for file in inputs.get(split, [])] for split in SPLITS[:0:-1]
+        }
+        meter.start("Reading held-out files", sum(file.size for files in own.values() for file in files))
+        self.reserved = {
+            split: _sorted(document.key for document in self._documents(files)) for split, files in own.items() if files
+        }
 
         # A source with its own validation files trains on the share that would have validated. Another may not.
-        self.held_out: set[tuple[bytes, str]] = set()
+        self.held_out: set[tuple[int, str]] = set()
         for split in SPLITS[1:]:
             others = [file for inputs in sources.values() if split not in inputs for file in inputs["train"]]
             if others and any(split in inputs for inputs in sources.values()):
@@ -60,10 +75,16 @@ class Splitter:
     def is_bengio(self) -> bool:
         return self.config.split == "bengio" and [file.compression for file in self.files()] == ["brown"]
 
+    @property
+    def is_makemore(self) -> bool:
+        is_shared_out = all(len(inputs) == 1 for inputs in self.sources.values())
+        return self.config.split == "makemore" and is_shared_out and not self.measured
+
     def passages(self, source: str) -> Iterator[tuple[str, Passage]]:
         """One pass over a source. Each passage comes with its split, and a document's come together."""
-        inputs, dropped = self.sources[source], 0
-        if self.config.split == "makemore" and all(file.format != "text" for file in inputs["train"]):
+        inputs = self.sources[source]
+        self.counts.clear()
+        if self.is_makemore:
             yield from self._shuffled(source)
             return
         if self.is_bengio:
@@ -71,27 +92,48 @@ class Splitter:
             return
         for given_as, files in inputs.items():
             for document in self._documents(files):
-                if self.reserved.get(document.key, "train") != given_as:
-                    dropped += 1
+                if self._reserved_for(document.key) != given_as:
+                    self.counts["copies"] += 1
                 elif given_as != "train":
                     yield from ((given_as, passage) for passage in document.passages)
                 elif len(inputs) > 1:
                     yield from _cut(document.passages, self._spans_beside(inputs, document))
                 else:
                     yield from _cut(document.passages, self._spans(document))
-        if dropped:
-            self.warnings[source] = f"Left out {dropped:,} documents that are also in a held-out file."
+
+    def _measure_file(self, file: File) -> int:
+        """Fills in `measured`, and returns the characters of the documents that it leaves out."""
+        short = 0
+        for number, (first, passages) in enumerate(_grouped(read(file, self.meter))):
+            key, length = _measure(passages)
+            if first.file.format == SEPARATED and length < SHORTEST_CUT:
+                short += length
+            else:
+                self.measured[file][number] = key, length
+        return short
 
     def _documents(self, files: list[File]) -> Iterator[Document]:
         for file in files:
+            passages = read(file, self.meter, self.counts)
             if file.format != "text":
-                yield from (Document(*_measure([passage]), [passage]) for passage in read(file, self.meter))
-            elif self.measured[file][1]:
-                yield Document(*self.measured[file], read(file, self.meter))
+                yield from (Document(*_measure([passage]), [passage]) for passage in passages)
+                continue
+            for number, (_, document) in enumerate(_grouped(passages)):
+                if number in self.measured[file]:
+                    yield Document(*self.measured[file][number], document)
+                else:
+                    yield Document(*_measure(held := list(document)), held)
 
-    def _by_hash(self, key: bytes) -> str:
-        draw = int.from_bytes(key[:6]) / 2**48
-        return SPLITS[(draw >= self.ends[0]) + (draw >= self.ends[1])]
+    def _reserved_for(self, key: int) -> str:
+        """Test before validation, where a document is in the files of both."""
+        for split, keys in self.reserved.items():
+            if (index := bisect.bisect_left(keys, key)) < len(keys) and keys[index] == key:
+                return split
+        return "train"
+
+    def _by_hash(self, key: int) -> str:
+        draw = (key >> 16) / 2**48
+        return "validation" if key in self.validates else SPLITS[(draw >= self.ends[0]) + (draw >= self.ends[1])]
 
     def _by_position(self, length: int) -> list[Span]:
         first, second = (int(length * end) for end in self.ends)
@@ -114,23 +156,27 @@ class Splitter:
             spans.append((split, start, stop))
         return spans
 
-    def _too_large(self, inputs: Inputs) -> list[bytes]:
+    def _too_large(self, inputs: Inputs) -> list[int]:
         """Running texts that would fill half of a held-out split alone. Without any, and if there are so few
         documents that hashing leaves a split empty, all that are long enough to cut."""
         files = inputs["train"]
-        lengths = dict(self.measured[file] for file in files if file.format == "text")
-        records = sum(file.size for file in files if file.format != "text")
+        lengths = dict(each for file in files for each in self.measured.get(file, {}).values())
+        records = sum(self.short_lengths.get(file, file.size) for file in files)
         share = max(self.config.validation_fraction, self.config.test_fraction) / 2
         limit = min(RECORD_LIMIT, share * (records + sum(lengths.values())))
         if large := [key for key, length in lengths.items() if length > limit]:
             return large
         empty = {"train"} if "validation" in inputs else {"train", "validation"}
+        highest = 0
         for document in self._documents(files):
             empty.discard(self._by_hash(document.key))
             if not empty:
                 return []
             if document.key in lengths or document.length >= SHORTEST_CUT:
                 large.append(document.key)
+            highest = max(highest, document.key)
+        if not large and "validation" in empty and any(self.short_lengths.get(file) for file in files):
+            self.validates.add(highest)  # A few short stories in a text file stay whole, and one validates.
         return large
 
     def _by_words(self, file: File) -> Iterator[tuple[str, Passage]]:
@@ -139,25 +185,43 @@ class Splitter:
 
     def _shuffled(self, source: str) -> Iterator[tuple[str, Passage]]:
         """The split of "Makemore Part 2", which holds the whole list in memory."""
-        items = [passage for file in self.sources[source]["train"] for passage in read(file, self.meter)]
+        items = [passage for file in self.sources[source]["train"] for passage in read(file, self.meter, self.counts)]
         random.Random(42).shuffle(items)
         splits = {split: items[start:stop] for split, start, stop in self._by_position(len(items))}
         seen = {item.text for item in splits["train"]}
-        if leaked := sum(item.text in seen for item in splits["validation"]):
-            self.warnings[source] = (
-                f"data.split=makemore puts {leaked:,} of {len(splits['validation']):,} validation items in the "
-                "training split too, as the article does. data.split=hash keeps them apart."
-            )
+        for split in SPLITS[1:]:
+            leaked = [item.text for item in splits[split] if item.text in seen]
+            self.repeats[split] = len(leaked), len(splits[split]), len("".join(leaked).encode())
         return ((split, item) for split, items in splits.items() for item in items)
 
 
-def _measure(passages: Iterable[Passage]) -> tuple[bytes, int]:
+def _grouped(passages: Iterator[Passage]) -> Iterator[tuple[Passage, Iterator[Passage]]]:
+    """Each document's first passage, and all of its passages. Those that the caller does not read are skipped."""
+
+    def document(passage: Passage) -> Iterator[Passage]:
+        yield passage
+        while not passage.is_last:
+            yield (passage := next(passages))
+
+    for first in passages:
+        yield first, (rest := document(first))
+        collections.deque(rest, maxlen=0)
+
+
+def _sorted(keys: Iterable[int]) -> Sequence[int]:
+    """In 8 bytes each, where a set would take 100."""
+    packed = array.array("Q", keys)
+    np.asarray(packed).sort()
+    return packed
+
+
+def _measure(passages: Iterable[Passage]) -> tuple[int, int]:
     """A document's key, and its length in characters."""
     digest, length = hashlib.sha256(), 0
     for passage in passages:
         digest.update(passage.text.encode().translate(None, b" \t\r\n"))
         length += len(passage.text)
-    return digest.digest()[:16], length
+    return int.from_bytes(digest.digest()[:8]), length
 
 
 def _cut(passages: Iterable[Passage], spans: list[Span]) -> Iterator[tuple[str, Passage]]:

@@ -1,10 +1,10 @@
-"""The token store: a prepared corpus on disk, read through memory maps. docs/data.md describes the format."""
+"""The token store: a prepared corpus on disk, read through memory maps. docs/corpus-format.md describes the format."""
 
 import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,10 +16,8 @@ from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError, require
 from lm_core.storage.cache import hash_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "corpus.json"
-UNFINISHED = "octavo-unfinished"
-"""Marks a folder in a bucket while a corpus is uploaded to it."""
 SPLITS = ("train", "validation", "test")
 CHECKED_AT_LOAD = 1 << 24
 """A split with more ids than this is checked as it is read, so that a start does not wait for all of it."""
@@ -51,6 +49,8 @@ class Source:
     splits: dict[str, Split]
     weight: float = 1.0
     fingerprint: str = ""
+    report: dict[str, Any] = field(default_factory=dict)
+    """What was read, left out and leaked. A corpus of format 1 has none."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Corpus:
     tokenizer: Tokenizer
     fingerprint: str
     """A hash of the tokens, of what they mean and of the sources' names. The weights are no part of it."""
+
+    @property
+    def reports(self) -> dict[str, dict[str, Any]]:
+        return {name: source.report for name, source in self.sources.items()}
 
     @property
     def documents(self) -> int:
@@ -156,11 +160,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_corpus(folder: Path) -> Corpus:
+def read_corpus(folder: Path, expected: Tokenizer | None = None) -> Corpus:
     manifest, tokenizer = read_manifest(folder), Tokenizer.load(folder)
     require(
         tokenizer.fingerprint == manifest.get("tokenizer_fingerprint"),
         f"{folder / 'tokenizer.json'} is not the tokenizer that this corpus was prepared with. Put the original back.",
+    )
+    require(
+        expected is None or expected.fingerprint == tokenizer.fingerprint,
+        f"{folder} was prepared with another tokenizer, so its ids mean something else. "
+        "Use its raw text, or prepare that again with --tokenizer=FOLDER, the folder of the model or corpus to match.",
     )
     sources = {}
     try:
@@ -169,7 +178,7 @@ def read_corpus(folder: Path) -> Corpus:
                 split: _read_split(split_path(folder, name, split), sizes, tokenizer.vocab_size)
                 for split, sizes in source["splits"].items()
             }
-            sources[name] = Source(splits, fingerprint=source["fingerprint"])
+            sources[name] = Source(splits, fingerprint=source["fingerprint"], report=source.get("report", {}))
         return Corpus(sources, tokenizer, manifest["fingerprint"])
     except UserError:
         raise

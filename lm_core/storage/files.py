@@ -2,17 +2,17 @@
 
 import contextlib
 import errno
-import importlib.util
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import fsspec
 from etils import epath
 
 from lm_core.errors import UserError, require
+from lm_core.storage.atomic import PARTIAL, flush, staged
+from lm_core.storage.buckets import NO_ROOM, client, is_client_error, require_client
 from lm_core.storage.paths import PathLike, is_bucket
-
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def as_folder(path: PathLike) -> epath.Path:
@@ -20,14 +20,12 @@ def as_folder(path: PathLike) -> epath.Path:
     if not is_bucket(path):
         require("://" not in os.fspath(path), f"{path} is neither a local folder nor a gs:// address.")
         return epath.Path(path).expanduser().resolve()
-    require(importlib.util.find_spec("gcsfs"), f"{path} needs gcsfs: pip install 'octavo[gcs]'.")
-    # Other machines write there too, and gcsfs would remember a listing for ever.
-    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    require_client(path)
     return epath.Path(path)
 
 
 def filesystem(path: epath.Path) -> fsspec.AbstractFileSystem:
-    return fsspec.filesystem("gcs" if is_bucket(path) else "file")
+    return client(path) if is_bucket(path) else fsspec.filesystem("file")
 
 
 def entries(folder: epath.Path) -> list[epath.Path]:
@@ -50,22 +48,19 @@ def write_whole(path: epath.Path, content: str | bytes) -> None:
     data = content.encode() if isinstance(content, str) else content
     if is_bucket(path):
         filesystem(path).pipe_file(str(path), data)
-        return
-    partial = partial_name(path)
-    partial.write_bytes(data)
-    make_durable(partial)
-    partial.replace(path)
+    else:
+        with staged(Path(path), Path(partial_name(path))) as partial:
+            partial.write_bytes(data)
 
 
 def partial_name(path: epath.Path) -> epath.Path:
-    return path.with_name(f".{path.name}.partial")
+    return path.with_name(f".{path.name}{PARTIAL}")
 
 
 def make_durable(path: epath.Path) -> None:
     """Waits until a file is on the disk itself. An object in a bucket always is."""
     if not is_bucket(path):
-        with open(path, "ab") as file:
-            os.fsync(file.fileno())
+        flush(path)
 
 
 @contextlib.contextmanager
@@ -82,7 +77,7 @@ def explaining_write_errors(folder: epath.Path) -> Iterator[None]:
                 f"Cannot write the run in {folder}: {reason}. Every checkpoint saved before is whole. "
                 "Free some space or move the folder, and run the same command to resume.",
             )
-        if is_bucket(folder) and (isinstance(error, OSError) or type(error).__module__.startswith("gcsfs")):
+        if is_bucket(folder) and is_client_error(error):
             remedy = "Check that the bucket exists, and that this machine's Google credentials may write to it."
             raise UserError(f"Cannot write the run in {folder}: {error!r}. {remedy}") from error
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from flax.traverse_util import flatten_dict
 
 from lm_core.config import Config
-from lm_core.data.config import LEARNED_TOKENIZERS, PATH_SETTINGS
+from lm_core.data.config import LEARNED_TOKENIZERS, PATH_SETTINGS, DataConfig
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import UserError
@@ -98,10 +98,15 @@ def _fill_in(config: Config, run: Run) -> Config:
     if not config.init_from:
         origin = {name: getattr(stored, name) for name in ("init_from", "init_step", "init_state")}
         config = dataclasses.replace(config, **origin)
-    if os.path.abspath(os.path.expanduser(config.data.tokenizer)) == stored.data.tokenizer:  # Even if it is gone.
-        config = dataclasses.replace(config, data=dataclasses.replace(config.data, tokenizer=stored.data.tokenizer))
     model = model.resolve(run.tokenizer.vocab_size, stored.model.reach or config.data.seq_len)
-    return dataclasses.replace(config, model=model, optimizer=optimizer)
+    return dataclasses.replace(config, model=model, optimizer=optimizer, data=_fill_in_data(config.data, stored.data))
+
+
+def _fill_in_data(data: DataConfig, stored: DataConfig) -> DataConfig:
+    """A run goes on by the rules that made its tokens and splits, and with its tokenizer, even if that file is gone."""
+    if os.path.abspath(os.path.expanduser(data.tokenizer)) == stored.tokenizer:
+        data = dataclasses.replace(data, tokenizer=stored.tokenizer)
+    return dataclasses.replace(data, revision=stored.revision)
 
 
 def _hold_rate(stored: Config, config: Config, step: int) -> Config:

@@ -1,11 +1,15 @@
 """`octavo routing`"""
 
+import glob
+import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 from tyro.conf import OmitArgPrefixes, arg
 
+from lm_core.data.config import parse_path
 from lm_core.errors import require
 from moe_lm.analysis import ReportOptions
 from moe_lm.analysis.page import bits, percent
@@ -22,7 +26,7 @@ class Flags(ScoringFlags):
 
     data: Annotated[Repeated, arg(metavar="NAME=PATH [NAME=PATH ...]")] = ()
     """Kinds of text to compare; by default the run's validation text. A path may end in settings for reading it:
-    maths=gsm8k.jsonl,field=question. They are field, format and encoding."""
+    maths=gsm8k.jsonl,field=question. They are field, format, encoding, separator, quoting and include."""
     out: str | None = None
     """A folder for index.html, or an .html file. By default routing/, and with --json no page."""
     options: OmitArgPrefixes[ReportOptions] = field(default_factory=ReportOptions)
@@ -66,9 +70,21 @@ def name_domains(entries: list[str]) -> dict[str, str]:
     data = {}
     for entry in entries:
         name, _, path = entry.partition("=")
-        if "=" not in entry or name.endswith((",field", ",format", ",encoding")) or "/" in name or Path(entry).exists():
-            name, path = Path(entry.partition(",")[0]).stem, entry
+        # A path may hold an = too, as in lang=en/a.txt or a URL's query, and a name may hold a /.
+        has_name = "=" in _path_of(entry) and not _exists(entry) and ("/" not in name or _exists(path))
+        if not has_name:
+            name, path = Path(_path_of(entry)).stem, entry
         require(name and path, f"--data takes NAME=PATH, not {entry!r}.")
         require(name not in data, f"--data has two domains named {name!r}. Rename one, or join them with a glob.")
         data[name] = path
     return data
+
+
+def _path_of(entry: str) -> str:
+    return entry if os.path.exists(entry) else parse_path(entry)["path"]
+
+
+def _exists(entry: str) -> bool:
+    """What is not on this machine is taken on trust."""
+    path = os.path.expanduser(_path_of(entry))
+    return bool(os.path.exists(path) or glob.glob(path) or re.match(r"\w+://|builtin:", path))

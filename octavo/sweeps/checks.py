@@ -1,20 +1,51 @@
 """Whatever would refuse a trial refuses the sweep, before the first one starts."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 
 from etils import epath
 
 from lm_core.config import Config
+from lm_core.data import report
+from lm_core.data.config import DataConfig
 from lm_core.errors import UserError, require
 from lm_core.inference.accuracy import known_items
 from lm_core.runs.folder import count_tokens, is_run, read_record, require_run_or_empty
+from lm_core.storage.files import entries
 from lm_core.training.resuming import HARMLESS, differences
 from octavo.sweeps.outcome import Exam
 from octavo.sweeps.space import Trial
 from octavo.training import plan
 
 
+def keep_revision(config: Config, workdir: epath.Path) -> Config:
+    """`config` with the data revision of the trials in `workdir`, so that those yet to start get the same splits."""
+    first = next(filter(is_run, entries(workdir)), None)
+    if first is None or DataConfig.from_json(read_record(first)["config"]["data"]).revision > 1:
+        return config
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, revision=1))
+
+
+@contextlib.contextmanager
+def _saying_each_line_once() -> Iterator[None]:
+    """Most trials share their corpus."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(said)
+        said.add(record.getMessage())
+        return len(said) > before
+
+    report.log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        report.log.removeFilter(is_new)
+
+
+@_saying_each_line_once()
 def check_trials(trials: Sequence[Trial], workdir: epath.Path, exam: Exam) -> None:
     require(not workdir.is_file(), f"{workdir} is a file. Pass a folder as --workdir.")
     resolved: dict[Config, tuple[Config, str]] = {}

@@ -13,7 +13,7 @@ OnProgress = Callable[[str, int, int], None]
 
 
 class Meter:
-    """With no `on_progress`, it logs a line every few seconds."""
+    """Without `on_progress`, it logs a line every few seconds."""
 
     def __init__(self, on_progress: OnProgress | None = None) -> None:
         self.on_progress = on_progress or self._log
@@ -31,3 +31,7 @@ class Meter:
         if time.monotonic() - self.logged_at >= SECONDS_BETWEEN_LOGS:
             log.info(f"{stage}: {done / max(total, 1):.0%} of {total / 1e6:,.0f} MB")
             self.logged_at = time.monotonic()
+
+
+QUIET = Meter(lambda stage, done, total: None)
+"""For a look into a file that is no part of a pass."""

@@ -1,0 +1,168 @@
+"""Which files of a folder are read, for which split, and what is said about the others."""
+
+import json
+
+import pytest
+
+from lm_core.data.naming import own_splits
+from octavo import UserError
+from octavo.commands.routing import name_domains
+from tests.corpora import SENTENCES, corpus_at, documents, json_lines, listen, prose, write
+
+OWN = {"train": SENTENCES[:150], "validation": SENTENCES[150:170], "test": SENTENCES[170:]}
+
+
+def all_text(corpus):
+    return "".join(text for texts in documents(corpus).values() for text in texts)
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    for split, texts in OWN.items():
+        write(tmp_path / "raw" / f"{split}.jsonl", json_lines(texts))
+    return tmp_path / "raw"
+
+
+def test_a_datasets_own_files_are_its_splits_and_the_command_says_so(dataset, tmp_path, command):
+    for given in ([dataset], [dataset / "*.jsonl"], sorted(dataset.iterdir())):
+        assert documents(corpus_at(tuple(given))) == OWN
+    status, _, errors = command("prepare", "--input", dataset, "--tokenizer=char", f"--out={tmp_path}/out")
+    assert status == 0
+    assert all(f"Read for the {split} split: {split}.jsonl" in errors for split in OWN)
+
+
+def test_own_splits_give_way_to_settings(dataset, tmp_path, monkeypatch):
+    said = listen(monkeypatch)
+    other = write(tmp_path / "other.jsonl", json_lines(["other"]))
+    assert documents(corpus_at(dataset, validation_path=other)) == OWN | {"validation": ["other"]}
+    assert any("Left out (replaced by data.validation_path)" in line and "validation.jsonl" in line for line in said)
+    assert set(documents(corpus_at(dataset, pool_splits=True))["train"]) & set(OWN["test"])
+    assert documents(corpus_at(dataset, split="makemore")) == OWN
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "test"),
+    [
+        ("data/train-00000-of-00002.parquet", "data/validation-00000-of-00001.parquet", "data/test-0-of-1.parquet"),
+        ("en/train/0000.parquet de/partial-train/0.parquet", "en/validation/0000.parquet", "de/test/0000.parquet"),
+        ("split=train/part-0.parquet", "split=val/part-0.parquet", "split=test/part-0.parquet"),
+        ("en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz", ""),
+        ("train/00.jsonl.zst train/01.jsonl.zst", "val.jsonl.zst", "test.jsonl.zst"),
+        ("wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens"),
+        ("ptb.train", "ptb.valid", "ptb.test"),
+        ("TinyStoriesV2-GPT4-train.txt TinyStories-train.txt", "TinyStories-valid.txt", ""),
+        ("train_sft-0.parquet extra.parquet", "", "test_sft-0.parquet"),
+        ("train.jsonl", "validation_matched.jsonl validation_mismatched.jsonl", "test_hard.jsonl"),
+        ("Training Set.CSV", "devset.csv", "TestData.csv hold-out.csv"),
+        ("train-v1.1.json", "dev-v1.1.json", "eval.json"),
+        ("train/pos/1.txt train/test.txt", "", "test/neg/2.txt test/train/3.txt"),
+        ("news-train/space/49960 about.txt", "", "news-test/cars/53068"),
+        ("corpus.jsonl", "", "test.jsonl"),
+        ("corpus.jsonl", "corpus_dev.jsonl", ""),
+        ("train/a.py train/test_b.py", "valid/c.py", ""),
+        ("train.txt run.py", "valid.txt", ""),
+        # No splits:
+        ("model.py test_model.py train.py eval.py test.py test/test_a.py test/data.txt README.md", "", ""),
+        ("the_great_train_robbery.txt the_acid_test.txt emma.txt", "", ""),
+        ("contest.txt latest.txt trainee.txt valley.txt prévalence.txt", "", ""),
+        ("docs/dev/setup.md docs/use.md index.md", "", ""),
+        ("wikipedia_valid.txt wikipedia_test.txt moby.txt", "", ""),
+        ("test-0.jsonl test-1.jsonl", "", ""),
+        ("results.csv test_results_old.csv", "", ""),
+    ],
+)
+def test_splits_are_known_however_they_are_named_and_nested(train, validation, test):
+    expected = {"train": train, "validation": validation, "test": test}
+    expected = {f"/home/dev/test/{name}": split for split, names in expected.items() for name in _names(names)}
+    found = own_splits(list(expected))
+    assert {path: found.get(path, "train") for path in expected} == expected
+
+
+def _names(names):
+    return [names] if names.startswith("Training ") else names.split()
+
+
+def test_a_stray_table_among_texts_is_refused_with_both_readings(tmp_path, command):
+    write(tmp_path / "notes.md", prose(9000))
+    write(tmp_path / "code.py", prose(7000, seed=1))
+    rows = write(tmp_path / "todo.csv", "id,text\n" + "".join(f"1,{text}\n" for text in SENTENCES[:60]))
+    status, _, errors = command("prepare", f"--input={tmp_path}")
+    assert status == 2
+    assert "include=text reads code.py, notes.md (16,000 bytes)" in errors
+    assert f"include=records reads todo.csv ({rows.stat().st_size:,} bytes)" in errors
+    records = len("".join(SENTENCES[:60]))
+    for include, size in {"text": 16_000, "records": records, "all": 16_000 + records}.items():
+        _, output, errors = command(
+            "prepare", f"--input={tmp_path}", "--tokenizer=char", f"--include={include}", "--json"
+        )
+        assert sum(split["bytes"] for split in json.loads(output)["splits"].values()) == size
+        assert ("Left out" in errors) == (include != "all")
+
+
+@pytest.mark.parametrize(
+    ("data", "strays"),
+    [
+        ("a.jsonl", {"requirements.txt": "NUMPY", "download.sh": "CURL", "load.py": "IMPORT", "README.md": "ABOUT"}),
+        ("a.jsonl", {"dataset_infos.json": '{"A": 1}', "stats.json": '{"ROWS": 1}', "files.csv": "NAME\nA"}),
+        ("a.txt", {"__pycache__/a.cpython-311.pyc": b"\xa7\r\0", "logo.svg": "<SVG/>", "model.bin": b"\xff\0A"}),
+        ("a.txt", {"package.json": '{"NAME": "A"}', ".hidden": "HIDDEN", "paper.pdf": "%PDF"}),
+        ("train.txt", {"valid.txt": "valid", "README": "ABOUT", "get.sh": "CURL", "split.py": "IMPORT"}),
+    ],
+)
+def test_what_is_no_data_is_left_out_and_listed_at_every_start(tmp_path, monkeypatch, data, strays):
+    for name, content in {data: json_lines(SENTENCES), **strays}.items():
+        write(tmp_path / name, content)
+    for _ in range(2):
+        said = listen(monkeypatch)
+        assert all_text(corpus_at(tmp_path)).islower()
+        left_out = " ".join(line for line in said if line.startswith("Left out"))
+        assert [name for name in strays if name.partition("/")[0] not in left_out] in ([], ["valid.txt"])
+
+
+def test_whoever_asks_for_such_files_alone_gets_them(tmp_path):
+    write(tmp_path / "a.svg", prose(2000))
+    write(tmp_path / "b.txt", "OTHER")
+    assert all_text(corpus_at(tmp_path / "*.svg")) == prose(2000)
+
+
+def test_a_readme_beside_an_archive_is_not_taken_for_the_corpus(tmp_path):
+    write(tmp_path / "README.md", prose(2000))
+    write(tmp_path / "a.jsonl.xz", bytes(3000))
+    with pytest.raises(UserError, match=r"a\.jsonl\.xz.*Unpack.*include=all"):
+        corpus_at(tmp_path)
+    assert all_text(corpus_at(tmp_path, include="all")) == prose(2000)
+
+
+def test_a_text_file_in_another_encoding_is_refused_and_not_left_out(tmp_path):
+    write(tmp_path / "a.txt", prose(2000))
+    write(tmp_path / "b.txt", "wide".encode("utf-16"))
+    with pytest.raises(UserError, match=r"b\.txt.*--encoding"):
+        corpus_at(tmp_path)
+
+
+def test_blank_records_are_counted(tmp_path, monkeypatch):
+    said = listen(monkeypatch)
+    corpus_at(write(tmp_path / "a.jsonl", json_lines([None, *SENTENCES, " "])))
+    assert "Left out 2 records whose text is blank or null." in said
+
+
+@pytest.mark.parametrize("count", [3, 12, 200])
+def test_stories_in_one_text_file_are_split_as_whole_documents(tmp_path, count):
+    stories = SENTENCES[:count]
+    corpus = corpus_at(write(tmp_path / "a.txt", "".join(f"{story}\n<|endoftext|>\n" for story in stories)))
+    assert sorted(text for texts in documents(corpus).values() for text in texts) == sorted(stories)
+    assert corpus.tokens == sum(len(story) + 1 for story in stories)
+
+
+def test_a_domains_name_may_hold_anything_and_a_path_may_hold_an_equals_sign(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "lang=en/a.txt", "text")
+    write(tmp_path / "code.txt", "code")
+    entries = ["C/C++=code.txt", "lang=en/a.txt", "b.jsonl,field=body", "x, y=c.csv,field=q", "https://host/d.txt?v=1"]
+    assert name_domains(entries) == {
+        "C/C++": "code.txt",
+        "a": "lang=en/a.txt",
+        "b": "b.jsonl,field=body",
+        "x, y": "c.csv,field=q",
+        "d": "https://host/d.txt?v=1",
+    }
