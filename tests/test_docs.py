@@ -43,7 +43,9 @@ def follow(page, clone):
         (programs / name).chmod(0o755)
 
     environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": str(clone)}
-    environment |= {"JAX_NUMPY_RANK_PROMOTION": "allow", "HF_DATASETS_OFFLINE": "1", "MAKEFLAGS": ""}
+    environment |= {"JAX_NUMPY_RANK_PROMOTION": "allow", "HF_DATASETS_OFFLINE": "1"}
+    for name in ("MAKEFLAGS", "VENV", "ARGS"):  # The page's `make` must not inherit those of `make test`.
+        environment.pop(name, None)
     with open(log := clone / ".venv/log", "w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         command = [sys.executable, "-m", "tests.follow", page]
