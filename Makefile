@@ -7,10 +7,11 @@ BIN := $(VENV)/bin
 train: $(VENV)/has-octavo
 	$(BIN)/python train.py --config=configs/moe.py $(ARGS)
 
+# OCTAVO_DTYPE=bfloat16 or OCTAVO_DTYPE=float32 runs the tests under the default precision of another processor.
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m 'not slow' $(ARGS)
 
-# The tests that start several processes or a browser, and every block of code in the docs.
+# The slowest tests: those that start several processes or a browser, and every block of code in the docs.
 test-slow: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow $(ARGS)
 

@@ -61,9 +61,11 @@ def follow(page, clone):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_page_runs_as_printed(page, tmp_path):
-    if any("lm_eval" in code for *_, code in blocks(page)) and not importlib.util.find_spec("lm_eval"):
-        pytest.skip("needs lm-evaluation-harness")
+    for package in ("lm_eval", "transformers"):
+        if any(package in code for *_, code in blocks(page)) and not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
     status, output = follow(page, tmp_path)
+    shutil.rmtree(tmp_path / "runs", ignore_errors=True)  # An upcycled model's checkpoints take gigabytes.
     assert status == 0, output[-3000:]
 
 
