@@ -1,4 +1,7 @@
-"""The same as `octavo train`. See `python train.py --help`."""
+"""The same as `octavo train`. See `python train.py --help`.
+
+octavo/commands/train.py reads the flags, octavo/training.py is the loop, and lm_core/training/step.py is the step.
+"""
 
 from octavo.commands import launch
 

@@ -45,7 +45,7 @@ def active_bytes(shape: str, dtype: str, embedding: bool = True) -> int:
     config = _config(shape, dtype)
     params = abstract_variables(config, inference_mesh(config))["params"]
     unread = 0 if embedding else params["embedding"].size
-    return (config.active_parameters(params) - unread) * config.compute_dtype.itemsize
+    return (config.active_parameters - unread) * config.compute_dtype.itemsize
 
 
 def _config(shape: str, dtype: Any) -> Any:

@@ -15,14 +15,14 @@ from benchmarks.harness import in_a_process, print_ratio, race
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.train import WARMUP_STEPS, print_utilisation, time_octavo, time_transformers
 from lm_core.backend.hardware import peak_flops
-from moe_lm.kernels.check import check
+from moe_lm.kernels.check import check_kernels
 from octavo.config_files import override
 
 
 def check_device(config: Any) -> tuple[str, str, float, dict[str, float]]:
     """The platform, the device's name, its peak FLOP/s, and each kernel's worst error."""
     device, seq_len = jax.devices()[0], config.data.seq_len
-    errors = check(config.model.resolve(config.model.vocab_size, seq_len), seq_len)
+    errors = check_kernels(config.model.resolve(config.model.vocab_size, seq_len), config.model.expert, seq_len)
     return device.platform, device.device_kind, peak_flops("bfloat16"), errors
 
 

@@ -20,7 +20,6 @@ import octavo
 from benchmarks import peer
 from benchmarks.harness import in_a_process, print_ratio, race, run_training
 from benchmarks.train import time_transformers
-from lm_core.optimizer import make_schedule
 from octavo.config_files import override
 
 LENGTHS = 48
@@ -69,7 +68,7 @@ def main(
     peers, losses = {}, {}
     for rate, (tuning, changes) in itertools.product(learning_rates, TUNINGS.items()):
         name = f"{setting} at {rate}, {tuning}"
-        schedule = make_schedule(override(ours, {"optimizer.learning_rate": rate}).optimizer, ours.steps)
+        schedule = override(ours.optimizer, {"learning_rate": rate}).rate_schedule(ours.steps)
         peers[name] = functools.partial(
             train_transformers, override(ours, changes), setting, jax.vmap(schedule)(np.arange(ours.steps)).tolist()
         )

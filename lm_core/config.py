@@ -5,6 +5,7 @@ from typing import Literal
 
 from lm_core.data.config import DataConfig
 from lm_core.errors import require
+from lm_core.loss import LossTerm
 from lm_core.model import ModelConfig
 from lm_core.optimizer import OptimizerConfig
 from lm_core.placement import MeshConfig
@@ -16,6 +17,8 @@ class Config(Settings):
     model: ModelConfig
     data: DataConfig
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    losses: tuple[LossTerm, ...] = ()
+    """Extra terms of the training objective."""
     mesh: MeshConfig = field(default_factory=MeshConfig)
 
     steps: int = 1000
@@ -23,7 +26,7 @@ class Config(Settings):
     seed: int = 0
     """Decides the initial weights, the order of the data and dropout."""
     batch_size: int = 16
-    """Windows in a step, over all devices and microbatches."""
+    """Windows per step, over all devices and microbatches."""
     microbatches: int = 1
     """Parts that a batch is computed in, one after another, to save memory."""
     log_every: int = 10
@@ -71,3 +74,7 @@ class Config(Settings):
     @property
     def tokens_per_step(self) -> int:
         return self.batch_size * self.data.seq_len
+
+    def is_due(self, step: int, every: int | None) -> bool:
+        """Everything is due at the last step."""
+        return step == self.steps or (every is not None and step % every == 0)

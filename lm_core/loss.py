@@ -1,4 +1,8 @@
-"""The one loss of every model: each target's negative log-probability, in nats."""
+"""The loss of every model: each target's negative log-probability in nats, and any terms that training adds to it."""
+
+import abc
+import functools
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -6,37 +10,53 @@ import optax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PyTree
 
+from lm_core.backend.cross_entropy import softmax_cross_entropy
+from lm_core.errors import require
 from lm_core.mesh import ROWS, on_each_device
 from lm_core.model import Head, Output
+from lm_core.settings import Settings
 
 MAX_LOGITS = 2**25
 """The most logits that a device holds at once, 128 MB, unless the head itself is larger."""
 
 
-Chunks = tuple[Float[Array, "chunks tokens dim"], Int[Array, "chunks tokens"]]
-"""Features and their targets."""
+@dataclass(frozen=True, kw_only=True)
+class LossTerm(Settings, abc.ABC):
+    """An extra term of the training objective, under `losses`. It never counts in a reported loss."""
+
+    @abc.abstractmethod
+    def loss(self, logits: Float[Array, "tokens vocab"], targets: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
+        """One value per token, from that token's logits alone: they come in chunks, and from several devices."""
 
 
 def token_losses(output: Output, targets: Int[Array, "batch predictions"]) -> Float[Array, "batch predictions"]:
     """Negative targets are padding, and cost 0."""
 
+    def of_chunk(head: Head, features: Array, targets: Array) -> Array:
+        return jnp.where(targets >= 0, softmax_cross_entropy(head(features), targets), 0)
+
     def local(head: Head, features: Array, targets: Array) -> Array:
-        losses = jax.lax.map(lambda chunk: _cross_entropy(head, *chunk), _chunks(head, features, targets))
+        losses = jax.lax.map(lambda chunk: of_chunk(head, *chunk), _chunks(head, features, targets))
         return losses.ravel()[: targets.size].reshape(targets.shape)
 
     return on_each_device(local, P(), ROWS, ROWS)(output.head, output.features, targets)
 
 
-def total_loss(output: Output, targets: Int[Array, "batch predictions"]) -> Float[Array, ""]:
-    """The sum of `token_losses`, whose gradient neither keeps the logits nor computes them again."""
+def total_loss(
+    output: Output, targets: Int[Array, "batch predictions"], terms: tuple[LossTerm, ...] = ()
+) -> tuple[Float[Array, ""], Float[Array, " parts"]]:
+    """The sum over the tokens to differentiate, and its parts to log: the cross-entropy, and then each term."""
 
-    def local(head: Head, features: Array, targets: Array) -> Array:
+    def local(head: Head, features: Array, targets: Array) -> PyTree[Array]:
         features, targets = _chunks(head, features, targets)
         if len(targets) == 1:
-            return _cross_entropy(head, features[0], targets[0]).sum(keepdims=True)
-        return _sum_over_chunks(head, features, targets)[None]
+            total, parts = _chunk_loss(terms, head, features[0], targets[0])
+        else:
+            total, parts = _sum_over_chunks(terms, head, features, targets)
+        return total[None], parts[None]
 
-    return on_each_device(local, P(), ROWS, ROWS)(output.head, output.features, targets).sum()
+    totals, parts = on_each_device(local, P(), ROWS, ROWS)(output.head, output.features, targets)
+    return totals.sum(), jax.lax.stop_gradient(parts).sum(axis=0)
 
 
 def chunk_tokens(vocab_size: int, dim: int) -> int:
@@ -44,9 +64,20 @@ def chunk_tokens(vocab_size: int, dim: int) -> int:
     return max(MAX_LOGITS // vocab_size, dim)
 
 
+def _chunk_loss(
+    terms: tuple[LossTerm, ...], head: Head, features: Float[Array, "tokens dim"], targets: Int[Array, " tokens"]
+) -> tuple[Float[Array, ""], Float[Array, " parts"]]:
+    logits = head(features)
+    losses = [softmax_cross_entropy(logits, targets), *(term.loss(logits, jnp.maximum(targets, 0)) for term in terms)]
+    for term, loss in zip(terms, losses[1:], strict=True):
+        require(jnp.shape(loss) == targets.shape, f"{type(term).__name__}.loss must return one value per token.")
+    parts = [jnp.where(targets >= 0, loss, 0).sum() for loss in losses]
+    return sum(parts[1:], parts[0]), jnp.stack(parts)
+
+
 def _chunks(
     head: Head, features: Float[Array, "batch predictions dim"], targets: Int[Array, "batch predictions"]
-) -> Chunks:
+) -> tuple[Float[Array, "chunks tokens dim"], Int[Array, "chunks tokens"]]:
     chunks, dim = -(-targets.size // chunk_tokens(*head.weight.shape)), features.shape[-1]
     padding = -targets.size % chunks
     return (
@@ -55,45 +86,26 @@ def _chunks(
     )
 
 
-def _cross_entropy(
-    head: Head, features: Float[Array, "tokens dim"], targets: Int[Array, " tokens"]
-) -> Float[Array, " tokens"]:
-    return jnp.where(targets >= 0, _surprise(head(features), targets), 0)
-
-
-def _surprise_forward(
-    logits: Float[Array, "tokens vocab"], targets: Int[Array, " tokens"]
-) -> tuple[Float[Array, " tokens"], PyTree[Array]]:
-    normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    chosen = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")
-    return (normaliser - chosen)[:, 0], (logits, normaliser, targets)
-
-
-def _surprise_backward(saved: PyTree[Array], dloss: Float[Array, " tokens"]) -> tuple[Array, None]:
-    """Softmax minus one-hot, in one pass. Autodiff would keep a second array like the logits, and scatter into it."""
-    logits, normaliser, targets = saved
-    return (jnp.exp(logits - normaliser) - jax.nn.one_hot(targets, logits.shape[1])) * dloss[:, None], None
-
-
-_surprise = jax.custom_vjp(lambda *arguments: _surprise_forward(*arguments)[0])
-_surprise.defvjp(_surprise_forward, _surprise_backward)
-
-
 def _sum_and_gradients(
-    head: Head, features: Float[Array, "chunks tokens dim"], targets: Int[Array, "chunks tokens"]
-) -> tuple[Float[Array, ""], PyTree[Array]]:
+    terms: tuple[LossTerm, ...],
+    head: Head,
+    features: Float[Array, "chunks tokens dim"],
+    targets: Int[Array, "chunks tokens"],
+) -> PyTree[Array]:
     """The gradient of a sum is known up to a factor, so each chunk's is taken while its logits are at hand."""
+    differentiate = jax.value_and_grad(functools.partial(_chunk_loss, terms), (0, 1), has_aux=True)
 
     def add(dhead: Head, chunk: tuple[Array, Array]) -> PyTree[Array]:
-        loss, (part, dfeatures) = jax.value_and_grad(lambda *all_: _cross_entropy(*all_).sum(), (0, 1))(head, *chunk)
-        return optax.tree.add(dhead, part), (loss, dfeatures)
+        sums, (part, dfeatures) = differentiate(head, *chunk)
+        return optax.tree.add(dhead, part), (sums, dfeatures)
 
-    dhead, (losses, dfeatures) = jax.lax.scan(add, optax.tree.zeros_like(head), (features, targets))
-    return losses.sum(), (dhead, dfeatures)
+    dhead, ((totals, parts), dfeatures) = jax.lax.scan(add, optax.tree.zeros_like(head), (features, targets))
+    return (totals.sum(), parts.sum(axis=0)), (dhead, dfeatures)
 
 
-_sum_over_chunks = jax.custom_vjp(lambda *arguments: _sum_and_gradients(*arguments)[0])
-_sum_over_chunks.defvjp(
-    _sum_and_gradients,
-    lambda gradients, factor: (*jax.tree.map(lambda g: (factor * g).astype(g.dtype), gradients), None),
-)
+def _scale_gradients(_: tuple[LossTerm, ...], gradients: PyTree[Array], dsums: tuple[Array, Array]) -> PyTree[Array]:
+    return *jax.tree.map(lambda gradient: (dsums[0] * gradient).astype(gradient.dtype), gradients), None
+
+
+_sum_over_chunks = jax.custom_vjp(lambda *arguments: _sum_and_gradients(*arguments)[0], nondiff_argnums=(0,))
+_sum_over_chunks.defvjp(_sum_and_gradients, _scale_gradients)

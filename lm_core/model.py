@@ -1,24 +1,28 @@
 """The one interface between a model and the code that trains, scores and samples it."""
 
 import abc
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self, cast
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from lm_core.backend.precision import fastest_dtype, matmul
 from lm_core.errors import require
+from lm_core.parameters import Declaration, Role, declare_embeddings, find_declaration
 from lm_core.settings import Settings
+from lm_core.statistics import RECORDED, Statistics, by_layer, gather_losses, gather_statistics, track_modules
 
 Variables = dict[str, Any]
 """Linen collections: "params" learn by gradient, and "state" is whatever a model updates itself."""
-
-Statistics = dict[str, Float[Array, "..."]]
 
 NO_DOMAIN = -1
 
@@ -63,16 +67,37 @@ class Head(NamedTuple):
 
 
 class Output(NamedTuple):
+    """A model returns the first two fields. `ModelConfig.forward` adds what its layers recorded to the others."""
+
     features: Float[Array, "batch predictions dim"]
     head: Head
-    auxiliary_loss: Float[Array, ""]
+    auxiliary_loss: Float[ArrayLike, ""] = 0.0
     """Added to the training objective, and never to a reported loss."""
-    statistics: Statistics
-    """Logged under their names, averaged over the steps since the last log."""
+    statistics: Statistics = {}  # noqa: RUF012  Never changed in place.
+    intermediates: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    """Linen's "intermediates" collection, by name and then by layer."""
+
+
+class Declared(NamedTuple):
+    """What a model says of its variables as it creates them."""
+
+    shapes: Variables
+    specs: PyTree[P]
+    parameters: dict[tuple[str, ...], tuple[jax.ShapeDtypeStruct, Declaration]]
+
+    @property
+    def roles(self) -> PyTree[Role]:
+        return unflatten_dict({path: declared.role for path, (_, declared) in self.parameters.items()})
+
+    def paths(self, *roles: Role) -> list[tuple[str, ...]]:
+        return [path for path, (_, declared) in self.parameters.items() if declared.role in roles]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Settings, abc.ABC):
+    STATE: ClassVar = ("state", "batch_stats")
+    """The collections that a model may update itself in training. Checkpoints hold them."""
+
     vocab_size: int | None = None
     """Rows of the embedding and the head. By default the tokenizer's size; more is padding."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -88,9 +113,13 @@ class ModelConfig(Settings, abc.ABC):
         return 0
 
     @property
-    def reach(self) -> int | None:
+    def attention_window(self) -> int | None:
         """How far back the model attends, if `resolve` is what limits that."""
         return None
+
+    @property
+    def declared(self) -> Declared:
+        return _declared(self)
 
     @property
     def compute_dtype(self) -> np.dtype:
@@ -104,13 +133,33 @@ class ModelConfig(Settings, abc.ABC):
         )
         return replace(self, vocab_size=self.vocab_size or vocab_size, dtype=self.compute_dtype.name)  # type: ignore[arg-type]
 
-    def active_parameters(self, params: Variables) -> int:
-        """How many of `params`, which may be shapes alone, one token uses."""
-        return sum(param.size for param in jax.tree.leaves(params))
+    def shrunk(self, max_layers: int) -> Self:
+        """A model of the same parts that compiles in seconds, for `octavo check`."""
+        return self
 
-    @abc.abstractmethod
+    @property
+    def total_parameters(self) -> int:
+        return sum(array.size for array, _ in self.declared.parameters.values())
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token uses."""
+        return round(sum(array.size * declared.share for array, declared in self.declared.parameters.values()))
+
+    def embedding_table(self, variables: Variables) -> Float[Array, "vocab dim"] | None:
+        """The first embedding that has a row per token."""
+        tables = map(flatten_dict(variables["params"]).get, self.declared.paths("embedding"))
+        return next((table for table in tables if table is not None and len(table) == self.vocab_size), None)
+
     def flops_per_token(self, seq_len: int) -> int:
-        """The matmuls of a forward and a backward pass, which cost 2 and 4 operations a weight."""
+        """The matmuls of a forward and a backward pass, which cost 2 and 4 operations per weight."""
+        is_tied = not self.declared.paths("head")
+        weights = (
+            array.size * declared.training_share
+            for array, declared in self.declared.parameters.values()
+            if array.ndim > 1 and (is_tied or declared.role != "embedding")
+        )
+        return round(6 * sum(weights))
 
     def inherit(self, parent: "ModelConfig", weights: Variables, fresh: Variables) -> Variables:
         """The variables to start from, given a parent model's `weights` and this model's `fresh` ones."""
@@ -127,19 +176,58 @@ class ModelConfig(Settings, abc.ABC):
     def check_kernels(self, seq_len: int) -> None:
         """Called on the real devices before any work. Raises `UserError` if they compute this model wrongly."""
 
+    def summarize(self, intermediates: dict[str, dict[str, Any]]) -> Statistics:
+        """Statistics that take several layers to work out."""
+        return {}
+
     def diagnose(self, statistics: dict[str, np.ndarray]) -> list[str]:
         """Warnings for the user, from the logged statistics."""
         return []
 
-    def init(self, key: PRNGKeyArray) -> Variables:
+    def init(self, key: PRNGKeyArray, more_collections: Sequence[str] = ()) -> Variables:
         """Fresh variables. Those that name mesh axes come boxed in `nn.Partitioned`."""
         rows = jax.sharding.get_abstract_mesh().size or 1
         inputs = Inputs.of(jnp.zeros((rows, self.lookback + 1), jnp.int32))
-        return dict(self.build().init(key, inputs, Mode(), mutable=["params", "state"]))
+        return dict(self.build().init(key, inputs, Mode(), mutable=["params", *self.STATE, *more_collections]))
+
+    def forward(
+        self,
+        variables: Variables,
+        inputs: Inputs,
+        mode: Mode,
+        key: PRNGKeyArray | None = None,
+        mutable: Sequence[str] = (),
+    ) -> tuple[Output, Variables]:
+        """The output with all that the layers recorded, and the new values of the `mutable` collections."""
+        with nn.intercept_methods(track_modules):
+            output, updated = self.build().apply(
+                variables, inputs, mode, rngs=key, mutable=[*RECORDED, "calls", *mutable]
+            )
+        require(isinstance(output, Output), f"{type(self).__name__}'s module must return an lm_core.model.Output.")
+        losses, statistics, sown = (updated.get(name, {}) for name in RECORDED)
+        losses, intermediates = gather_losses(losses), by_layer(sown)
+        statistics = {**gather_statistics(statistics, sown), **self.summarize(intermediates), **output.statistics}
+        kept = {name: updated[name] for name in mutable if name in updated}
+        loss = sum(losses.values(), output.auxiliary_loss)
+        return Output(output.features, output.head, loss, statistics | losses, intermediates), kept
 
     def apply(self, variables: Variables, inputs: Inputs) -> Output:
         """The forward pass, as scoring runs it."""
-        return cast(Output, self.build().apply(variables, inputs, Mode()))
+        return self.forward(variables, inputs, Mode())[0]
+
+
+@functools.cache
+def _declared(model: ModelConfig) -> Declared:
+    def trace() -> Declared:
+        with nn.intercept_methods(declare_embeddings):
+            boxed = jax.eval_shape(lambda: model.init(jax.random.key(0), ["roles"]))
+        roles, shapes = boxed.pop("roles", {}), nn.unbox(boxed)
+        params = flatten_dict(shapes["params"])
+        parameters = {path: (array, find_declaration(roles, path)) for path, array in params.items()}
+        return Declared(shapes, nn.get_partition_spec(boxed), parameters)
+
+    with ThreadPoolExecutor(1) as thread:  # A new thread has no mesh set, and is inside no other trace.
+        return thread.submit(trace).result()
 
 
 def _shapes(tree: Variables) -> dict[str, tuple[int, ...]]:

@@ -1,8 +1,7 @@
 """Optimizers and learning-rate schedules."""
 
-import math
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +11,27 @@ from optax.contrib import MuonDimensionNumbers
 
 from lm_core.errors import require
 from lm_core.mesh import share_among_copies
+from lm_core.model import Variables
+from lm_core.parameters import Role
 from lm_core.settings import Settings
 
-NOT_FOR_MUON = {"embedding", "head", "router"}
-"""Parameters at or under these names are lookup tables or classifiers, where orthogonal updates hurt."""
+NOT_FOR_MUON: tuple[Role, ...] = ("embedding", "head", "router")
+"""Lookup tables and classifiers, where orthogonal updates hurt."""
+
+
+class TrainState(NamedTuple):
+    step: Int[Array, ""]
+    variables: Variables
+    optimizer: optax.OptState
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Settings):
+    """For an optimizer of your own, subclass this and override `direction`, `rate_schedule` or all of `build`."""
+
     name: Literal["sgd", "adamw", "muon"] = "adamw"
-    """Muon updates the hidden matrices, and leaves embeddings, the head, routers and norms to AdamW."""
+    """Muon updates the hidden matrices, and leaves embeddings, the head, routers and norms to AdamW with Nesterov
+    momentum."""
     learning_rate: float = 1e-3
     """The peak rate. Muon's updates are scaled to the size of AdamW's, so both share it."""
     embedding_scale: float = 1.0
@@ -70,51 +80,52 @@ class OptimizerConfig(Settings):
             all(0 <= boundary <= 1 for boundary in self.boundaries),
             f"optimizer.boundaries are fractions of the steps, from 0 to 1, not {self.boundaries}.",
         )
+        require(
+            self.name == type(self).name or type(self).direction is OptimizerConfig.direction,
+            f"{type(self).__name__} has an update rule of its own, so optimizer.name={self.name} would do nothing.",
+        )
 
+    def direction(self, roles: PyTree[Role]) -> optax.GradientTransformation:
+        """From clipped gradients to the update before weight decay, the rate and the minus sign."""
+        if self.name == "sgd":
+            return optax.identity()
+        return optax.scale_by_adam(self.beta1, self.beta2) if self.name == "adamw" else _muon(self, roles)
 
-class Rates(NamedTuple):
-    """Stand-ins for the settings of these names. They may be traced, which a config's values cannot be."""
+    def rate_schedule(self, steps: int) -> optax.Schedule:
+        """The learning rate, given how many of the run's `steps` are done."""
+        peak, warmup = self.learning_rate, round(self.warmup * steps)
+        if self.schedule == "step":
+            drops = [round(boundary * steps) for boundary in self.boundaries]
+            after_warmup = optax.piecewise_constant_schedule(peak, {at: self.decay ** drops.count(at) for at in drops})
+        elif self.schedule == "cosine":
+            cosine = optax.cosine_decay_schedule(peak, max(1, steps - warmup), self.final_scale)
+            after_warmup = optax.join_schedules([optax.constant_schedule(peak), cosine], [warmup])
+        else:
+            cooldown = max(1, round(self.cooldown * steps))
+            after_warmup = optax.linear_schedule(peak, peak * self.final_scale, cooldown, steps - cooldown)
 
-    learning_rate: Any
-    weight_decay: Any
+        def schedule(done: Int[Array, ""] | int) -> Float[Array, ""]:
+            rate = after_warmup(done) * jnp.minimum(1.0, (done + 1) / max(1, warmup))
+            return rate if self.max_rate is None else jnp.minimum(rate, self.max_rate)
 
+        return schedule
 
-def make_schedule(config: OptimizerConfig, steps: int, rates: Rates | None = None) -> optax.Schedule:
-    """The learning rate, given how many steps are done."""
-    peak, warmup = (rates or config).learning_rate, round(config.warmup * steps)
-    if config.schedule == "step":
-        drops = [round(boundary * steps) for boundary in config.boundaries]
-        after_warmup = optax.piecewise_constant_schedule(peak, {at: config.decay ** drops.count(at) for at in drops})
-    elif config.schedule == "cosine":
-        cosine = optax.cosine_decay_schedule(peak, max(1, steps - warmup), config.final_scale)
-        after_warmup = optax.join_schedules([optax.constant_schedule(peak), cosine], [warmup])
-    else:
-        cooldown = max(1, round(config.cooldown * steps))
-        after_warmup = optax.linear_schedule(peak, peak * config.final_scale, cooldown, steps - cooldown)
+    def build(self, steps: int, roles: PyTree[Role]) -> optax.GradientTransformation:
+        """`roles` has the shape of the parameters."""
+        chain = optax.chain(
+            _clip(self.clip_norm) if self.clip_norm else optax.identity(),
+            self.direction(roles),
+            optax.add_decayed_weights(self.weight_decay, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),
+            optax.scale_by_learning_rate(self.rate_schedule(steps)),
+        )
+        scales = {"embedding": self.embedding_scale, "head": self.head_scale, "query_key": self.query_key_scale}
 
-    def schedule(done: Int[Array, ""] | int) -> Float[Array, ""]:
-        rate = after_warmup(done) * jnp.minimum(1.0, (done + 1) / max(1, warmup))
-        return rate if config.max_rate is None else jnp.minimum(rate, config.max_rate)
+        def update(gradients: PyTree[Array], state: optax.OptState, params: PyTree[Array] = None) -> PyTree[Array]:
+            # Around the chain and not in it, where a link would change the state that checkpoints hold.
+            updates, state = chain.update(gradients, state, params)
+            return jax.tree.map(lambda update, role: update * scales.get(role, 1), updates, roles), state
 
-    return schedule
-
-
-def make_optimizer(config: OptimizerConfig, steps: int, rates: Rates | None = None) -> optax.GradientTransformation:
-    if config.name == "sgd":
-        direction = optax.identity()
-    elif config.name == "adamw":
-        direction = optax.scale_by_adam(config.beta1, config.beta2)
-    else:
-        direction = _muon(config)
-    optimizer = optax.chain(
-        _clip(config.clip_norm) if config.clip_norm else optax.identity(),
-        direction,
-        optax.add_decayed_weights(
-            (rates or config).weight_decay, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
-        ),
-        optax.scale_by_learning_rate(make_schedule(config, steps, rates)),
-    )
-    return _with_rate_scales(optimizer, config)
+        return optax.GradientTransformation(chain.init, update)
 
 
 def _clip(max_norm: float) -> optax.GradientTransformation:
@@ -124,7 +135,7 @@ def _clip(max_norm: float) -> optax.GradientTransformation:
     )
 
 
-def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
+def _muon(config: OptimizerConfig, roles: PyTree[Role]) -> optax.GradientTransformation:
     """Rate 1 and a flipped sign leave the bare direction, so that all optimizers share the decay and the schedule."""
     muon = optax.contrib.muon(
         learning_rate=1.0,
@@ -134,33 +145,20 @@ def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
         beta=config.muon_momentum,
         adam_b1=config.beta1,
         adam_b2=config.beta2,
-        muon_weight_dimension_numbers=_hidden_matrices,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map(_matrix_axes, params, roles, is_leaf=_is_masked),
         consistent_rms=0.2,
     )
     return optax.chain(muon, optax.stateless_with_tree_map(lambda update, _: -share_among_copies(update)))
 
 
-def _hidden_matrices(params: PyTree[Array]) -> PyTree[MuonDimensionNumbers | None]:
+def _matrix_axes(param: Array | optax.MaskedNode, role: Role) -> MuonDimensionNumbers | optax.MaskedNode | None:
     """Muon's matrices are the last two axes, so each expert of a stack is orthogonalised on its own."""
-
-    def axes(path: tuple[jax.tree_util.DictKey, ...], param: Array) -> MuonDimensionNumbers | None:
-        if param.ndim < 2 or NOT_FOR_MUON & {part.key for part in path}:
-            return None
-        return MuonDimensionNumbers(reduction_axis=param.ndim - 1, output_axis=param.ndim - 2)
-
-    return jax.tree.map_with_path(axes, params)
+    if isinstance(param, optax.MaskedNode):
+        return param
+    if param.ndim < 2 or role in NOT_FOR_MUON:
+        return None
+    return MuonDimensionNumbers(reduction_axis=param.ndim - 1, output_axis=param.ndim - 2)
 
 
-def _with_rate_scales(optimizer: optax.GradientTransformation, config: OptimizerConfig) -> optax.GradientTransformation:
-    """Around the chain and not in it, where a link would change the state that checkpoints hold."""
-    scales = {"embedding": config.embedding_scale, "head": config.head_scale}
-    scales |= dict.fromkeys(("query", "key"), config.query_key_scale)
-
-    def scale(path: tuple[jax.tree_util.DictKey, ...], update: Array) -> Array:
-        return update * math.prod(scales.get(str(part.key), 1) for part in path)
-
-    def update(gradients: PyTree[Array], state: optax.OptState, params: PyTree[Array] = None) -> PyTree[Array]:
-        updates, state = optimizer.update(gradients, state, params)
-        return jax.tree.map_with_path(scale, updates), state
-
-    return optax.GradientTransformation(optimizer.init, update)
+def _is_masked(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)

@@ -1,12 +1,10 @@
 """Which mesh a model gets on these devices, and where its variables live on it."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import flax.linen as nn
 import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
@@ -17,6 +15,7 @@ from lm_core.backend.devices import cpu_is_halved, whole_devices
 from lm_core.errors import require
 from lm_core.mesh import AXES
 from lm_core.model import ModelConfig, Variables
+from lm_core.parameters import READ_BY_MATMULS, Role
 from lm_core.settings import Settings
 
 MAX_DEFAULT_EXPERT = 8
@@ -101,16 +100,9 @@ def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-@functools.cache
-def declared_variables(model: ModelConfig) -> tuple[Variables, PyTree[P]]:
-    with jax.set_mesh(None):
-        boxed = jax.eval_shape(lambda: model.init(jax.random.key(0)))
-        return nn.unbox(boxed), nn.get_partition_spec(boxed)
-
-
 def largest_splits(model: ModelConfig) -> dict[str, int]:
     """For each axis that the model names, the largest size that divides everything split along it."""
-    shapes, specs = declared_variables(model)
+    shapes, specs, _ = model.declared
     limits: dict[str, int] = {}
     for array, spec in zip(jax.tree.leaves(shapes), jax.tree.leaves(specs), strict=True):
         for size, axis in zip(array.shape, spec, strict=False):
@@ -121,7 +113,7 @@ def largest_splits(model: ModelConfig) -> dict[str, int]:
 
 def abstract_variables(model: ModelConfig, mesh: Mesh | AbstractMesh) -> Variables:
     """The shape, dtype and sharding of every variable, without making any."""
-    return jax.tree.map(lambda array, spec: placed(array, mesh, spec), *declared_variables(model))
+    return jax.tree.map(lambda array, spec: placed(array, mesh, spec), model.declared.shapes, model.declared.specs)
 
 
 def placed(array: jax.ShapeDtypeStruct, mesh: Mesh | AbstractMesh, spec: P) -> jax.ShapeDtypeStruct:
@@ -130,3 +122,15 @@ def placed(array: jax.ShapeDtypeStruct, mesh: Mesh | AbstractMesh, spec: P) -> j
 
 def shardings(tree: PyTree) -> PyTree[NamedSharding]:
     return jax.tree.map(lambda array: array.sharding, tree)
+
+
+def in_compute_dtype(model: ModelConfig, variables: Variables) -> Variables:
+    """Matrices that only matmuls read, in the dtype that those read them in. It saves memory, and changes no result."""
+
+    def cast(array: Any, role: Role) -> Any:
+        if array.ndim < 2 or role not in READ_BY_MATMULS:
+            return array
+        is_abstract = isinstance(array, jax.ShapeDtypeStruct)
+        return array.update(dtype=model.compute_dtype) if is_abstract else array.astype(model.compute_dtype)
+
+    return {**variables, "params": jax.tree.map(cast, variables["params"], model.declared.roles)}

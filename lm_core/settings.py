@@ -1,6 +1,7 @@
 """The base of every config: a frozen dataclass that checks itself and round-trips through JSON."""
 
 import dataclasses
+import inspect
 import math
 import numbers
 import os
@@ -17,10 +18,12 @@ OWN = "own:"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Subclass it as a frozen dataclass, and put checks beyond the fields' types in `validate`."""
+    """A subclass is a frozen, keyword-only dataclass. Put checks beyond the fields' types in `validate`."""
 
     def __new__(cls, **values: Any) -> Self:
         known = _field_types(cls)
+        for name in inspect.get_annotations(cls).keys() - cls.__dataclass_fields__.keys():
+            raise UserError(f"{cls.__name__}.{name} needs @dataclass(frozen=True, kw_only=True) above its class.")
         for name in values.keys() - known.keys():
             raise UserError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
         return super().__new__(cls)
@@ -51,6 +54,12 @@ class Settings:
         fields = {name: _to_json(getattr(self, name)) for name in _field_types(type(self))}
         return {"type": _stored_name(type(self)), **fields}
 
+    def unchecked(self, **values: Any) -> Self:
+        """A copy whose new `values` may be traced arrays."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **values)
+        return copy
+
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Looks the stored type up among the classes already defined: it never imports one."""
@@ -63,6 +72,17 @@ class Settings:
             "Pass the file that defines it as --config=FILE.",
         )
         return classes[name](**values)
+
+
+def flatten_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """`to_json`'s values by the dotted names of their flags, such as "model.overrides.0.top_k"."""
+    flat: dict[str, Any] = {}
+    for name, value in stored.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = dict(enumerate(value))
+        inner = flatten_settings(value) if isinstance(value, dict) else None
+        flat |= {str(name): value} if inner is None else {f"{name}.{key}": item for key, item in inner.items()}
+    return flat
 
 
 def _stored_name(cls: type) -> str:

@@ -29,7 +29,9 @@ class Embeddings:
 
     def __init__(self, model: Trained) -> None:
         self.tokenizer = tokenizer = model.tokenizer
-        self.table = np.asarray(fetch(model.variables["params"]["embedding"])[: tokenizer.vocab_size], np.float32)
+        table = model.config.embedding_table(model.variables)
+        require(table is not None, 'This model has no parameter with the role "embedding".')
+        self.table = np.asarray(fetch(table)[: tokenizer.vocab_size], np.float32)
         self.directions = self.table / np.maximum(np.linalg.norm(self.table, axis=1, keepdims=True), 1e-30)
         self.labels = [label(tokenizer, token) for token in range(len(self.table))]
 

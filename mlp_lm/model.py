@@ -11,6 +11,8 @@ from lm_core.backend.precision import matmul
 from lm_core.dropout import Dropout
 from lm_core.errors import require
 from lm_core.model import Head, Inputs, Mode, ModelConfig, Output
+from lm_core.parameters import Role, declare, parameter
+from lm_core.statistics import expose
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +42,6 @@ class MLPConfig(ModelConfig):
     def lookback(self) -> int:
         return self.context - 1
 
-    def flops_per_token(self, seq_len: int) -> int:
-        embedded = self.context * self.embed_dim
-        hidden = self.hidden_dim * (embedded + (self.num_layers - 1) * self.hidden_dim)
-        return 6 * (hidden + (self.hidden_dim + self.direct * embedded) * (self.vocab_size or 0))
-
     def build(self) -> "MLP":
         return MLP(self)
 
@@ -55,32 +52,37 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, inputs: Inputs, mode: Mode) -> Output:
         config = self.config
-        embedding = self.param("embedding", nn.initializers.normal(1.0), (config.vocab_size, config.embed_dim))
-        contexts = self.contexts(inputs, mode)
+        shape = config.vocab_size, config.embed_dim
+        embedding = parameter(self, "embedding", shape, nn.initializers.normal(1.0), "embedding")
+        contexts = gather_contexts(self, inputs, mode, config.lookback)
         x = embedded = embedding[contexts].reshape(*contexts.shape[:2], -1).astype(config.compute_dtype)
         for layer in range(config.num_layers):
-            weight, bias = Affine(config, config.hidden_dim, name=f"hidden_{layer}")(x.shape[-1])
+            weight, bias = Affine(config, config.hidden_dim, "matrix", name=f"hidden_{layer}")(x.shape[-1])
             x = getattr(nn, config.activation)(matmul(x, weight, jnp.float32) + bias[None, None]).astype(x.dtype)
             x = Dropout(config.dropout, mode.training)(x)
+            expose("hidden", x)
         if config.direct:
             x = jnp.concatenate([x, embedded], axis=-1)
-        head = Head(*Affine(config, len(embedding), name="head")(x.shape[-1]))
-        return Output(x, head, auxiliary_loss=jnp.zeros(()), statistics={})
+        head = Head(*Affine(config, len(embedding), "head", name="head")(x.shape[-1]))
+        return Output(x, head)
 
-    def contexts(self, inputs: Inputs, mode: Mode) -> Int[Array, "batch predictions context"]:
-        """The tokens behind each prediction. Near a document's start, its start token fills the gap."""
-        tokens, lookback = inputs.tokens, self.config.lookback
-        if mode.decode_length:
-            past = self.variable("cache", "tokens", jnp.zeros, (len(tokens), lookback), tokens.dtype)
-            tokens = jnp.concatenate([past.value, tokens], axis=1)
-            past.value = tokens[:, tokens.shape[1] - lookback :]
-        predictions = tokens.shape[1] - lookback
-        positions = inputs.positions[:, -predictions:]
-        context = [tokens[:, lookback:]]
-        for distance in range(1, lookback + 1):
-            earlier = tokens[:, lookback - distance : -distance]
-            context.insert(0, jnp.where(distance <= positions, earlier, context[0]))
-        return jnp.stack(context, axis=-1)
+
+def gather_contexts(
+    module: nn.Module, inputs: Inputs, mode: Mode, lookback: int
+) -> Int[Array, "batch predictions context"]:
+    """The tokens behind each prediction. Near a document's start, its start token fills the gap."""
+    tokens = inputs.tokens
+    if mode.decode_length:
+        past = module.variable("cache", "tokens", jnp.zeros, (len(tokens), lookback), tokens.dtype)
+        tokens = jnp.concatenate([past.value, tokens], axis=1)
+        past.value = tokens[:, tokens.shape[1] - lookback :]
+    predictions = tokens.shape[1] - lookback
+    positions = inputs.positions[:, -predictions:]
+    context = [tokens[:, lookback:]]
+    for distance in range(1, lookback + 1):
+        earlier = tokens[:, lookback - distance : -distance]
+        context.insert(0, jnp.where(distance <= positions, earlier, context[0]))
+    return jnp.stack(context, axis=-1)
 
 
 class Affine(nn.Module):
@@ -88,9 +90,11 @@ class Affine(nn.Module):
 
     config: MLPConfig
     outputs: int
+    role: Role
 
     @nn.compact
     def __call__(self, inputs: int) -> tuple[Float[Array, "outputs inputs"], Float[Array, " outputs"]]:
+        declare(self, self.role)
         weight_std, bias_std = (1.0, 1.0) if self.config.initialisation == "normal" else (inputs**-0.5, 0.0)
         weight = self.param("weight", nn.initializers.normal(weight_std), (self.outputs, inputs))
         return weight, self.param("bias", nn.initializers.normal(bias_std), (self.outputs,))

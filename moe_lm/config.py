@@ -1,136 +1,126 @@
-"""The transformer's settings."""
+"""The transformer's config: its sizes, its parts, and the layers that differ from the others."""
 
+import functools
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Self
 
 import flax.linen as nn
 import numpy as np
 
 from lm_core.errors import require
-from lm_core.model import Inputs, Mode, ModelConfig, Output, Variables
-from moe_lm.routers import Router, TopK
+from lm_core.model import ModelConfig, Variables
+from lm_core.settings import Settings
+from lm_core.statistics import Statistics
+from moe_lm.attention.interface import Attention
+from moe_lm.block import Block, Parts
+from moe_lm.experts.interface import Expert, SwiGLU
+from moe_lm.experts.load import dead_expert_warnings, summarize_load
+from moe_lm.kernels.check import check_kernels
+from moe_lm.model import Transformer
+from moe_lm.routers.interface import Router
+from moe_lm.routers.top_k import TopK
+from moe_lm.sizes import Sizes
+from moe_lm.upcycling import require_same_architecture, upcycle
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerConfig(ModelConfig):
-    dim: int = 128
-    """Width of the residual stream."""
-    num_layers: int = 4
-    """Blocks of attention and experts."""
-    num_heads: int = 4
-    """Query heads."""
-    num_kv_heads: int = 2
-    """Key and value heads, each shared by a group of query heads."""
-    head_dim: int | None = None
-    """Size of a head; by default `dim / num_heads`."""
-    expert_dim: int = 448
-    """Hidden width of each expert."""
-    num_experts: int = 8
-    """Experts in a layer. With 1 there is no router, `top_k` is ignored, and the model is dense Mistral."""
-    top_k: int = 2
-    """Experts that each token visits."""
-    shared_expert_dim: int = 0
-    """Hidden width of an expert that every token visits besides its `top_k` (Dai et al., 2024). 0 is none."""
-    router: Router = field(default_factory=TopK)
+class Override(Settings):
+    """What some layers have in place of the model's own parts and sizes. Later overrides win."""
+
+    layers: tuple[int, ...]
+    """Numbers from 0. Negative ones count from the end."""
+    block: Block | None = None
+    attention: Attention | None = None
+    router: Router | None = None
+    expert: Expert | None = None
+    num_heads: int | None = None
+    num_kv_heads: int | None = None
     sliding_window: int | None = None
-    """Tokens that a position attends to, itself included. A run that leaves it unset records `data.seq_len`, so
-    that long samples never meet a distance that training did not. With `init_from` it keeps the parent's, if longer."""
-    rope_base: float = 1e6
-    """Base of the rotary embedding's wavelengths."""
-    norm_epsilon: float = 1e-5
-    """Added to the mean square in RMSNorm."""
-    tie_embeddings: bool = False
-    """Whether the head is the embedding table."""
-    init_std: float = 0.02
-    """Standard deviation of the initial weights."""
-    dropout: float = 0.0
-    """Share of each block's outputs dropped in training."""
-    remat: bool = False
-    """Whether the backward pass computes each block again, to save memory."""
-    kernel: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
-    """Whose grouped matmul and attention to use; by default the platform's. "cpu" runs anywhere."""
+    rope_base: float | None = None
+    num_experts: int | None = None
+    top_k: int | None = None
+    expert_dim: int | None = None
+    shared_expert_dim: int | None = None
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """A dense layer has no shared expert to inherit."""
+        given = {name: value for name, value in vars(self).items() if value is not None and name != "layers"}
+        return {"shared_expert_dim": 0, **given} if self.num_experts == 1 else given
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig(Sizes):
+    block: Block = field(default_factory=Block)
+    attention: Attention = field(default_factory=Attention)
+    router: Router = field(default_factory=TopK)
+    expert: Expert = field(default_factory=SwiGLU)
+    overrides: tuple[Override, ...] = ()
+    """Layers that differ from the others."""
 
     def validate(self) -> None:
-        self.require_positive("dim", "num_layers", "num_heads", "num_kv_heads", "head_dim", "expert_dim")
-        self.require_positive("num_experts", "top_k", "sliding_window", "rope_base", "norm_epsilon", "init_std")
-        self.require_nonnegative("shared_expert_dim")
-        require(
-            self.num_experts > 1 or not self.shared_expert_dim,
-            "A dense model has no shared expert. Set model.shared_expert_dim=0, and widen model.expert_dim.",
-        )
-        require(0 <= self.dropout < 1, f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
-        require(
-            self.head_dim or self.dim % self.num_heads == 0,
-            f"model.dim={self.dim} must be a multiple of model.num_heads={self.num_heads}, or set model.head_dim.",
-        )
-        require(self.head_size % 2 == 0, f"RoPE needs an even head size, not {self.head_size}. Change model.dim.")
-        require(
-            self.num_heads % self.num_kv_heads == 0,
-            f"model.num_heads={self.num_heads} must be a multiple of model.num_kv_heads={self.num_kv_heads}.",
-        )
-        require(
-            self.num_experts == 1 or self.top_k <= self.num_experts,
-            f"model.top_k={self.top_k} cannot exceed model.num_experts={self.num_experts}.",
-        )
+        super().validate()
+        for layer in (layer for override in self.overrides for layer in override.layers):
+            require(
+                -self.num_layers <= layer < self.num_layers,
+                f"model.overrides names layer {layer}, but model.num_layers is {self.num_layers}.",
+            )
+        if self.overrides:
+            _layers(self)  # Each validates itself.
 
     @property
-    def head_size(self) -> int:
-        return self.head_dim or self.dim // self.num_heads
-
-    @property
-    def reach(self) -> int | None:
-        return self.sliding_window
+    def layers(self) -> tuple[Self, ...]:
+        """Each layer's own config."""
+        return _layers(self) if self.overrides else (self,) * self.num_layers
 
     def build(self) -> nn.Module:
-        from moe_lm.model import Transformer  # The model's modules import this one.
+        parts = (Parts(layer, layer.block, layer.attention, layer.router, layer.expert) for layer in self.layers)
+        return Transformer(self, tuple(parts))
 
-        return Transformer(self)
+    def shrunk(self, max_layers: int) -> Self:
+        """Every kind of layer stays, and so do the numbers of heads and experts, which parts often depend on."""
 
-    def resolve(self, vocab_size: int, seq_len: int) -> Self:
-        return replace(super().resolve(vocab_size, seq_len), sliding_window=self.sliding_window or seq_len)
+        def smaller(layer: Self) -> dict[str, Any]:
+            window = layer.sliding_window and min(layer.sliding_window, 12)
+            return {"expert_dim": 16, "shared_expert_dim": min(layer.shared_expert_dim, 16), "sliding_window": window}
 
-    def experts_per_token(self, mode: Mode) -> int:
-        return self.router.experts_per_token(self.num_experts, self.top_k, mode) if self.num_experts > 1 else 1
+        def as_override(number: int, layer: Self) -> Override:
+            names = Override.__dataclass_fields__.keys() - {"layers"}
+            return Override(layers=(number,), **{name: getattr(layer, name) for name in names} | smaller(layer))
 
-    def active_parameters(self, params: Variables) -> int:
-        idle_experts = self.num_layers * (self.num_experts - self.experts_per_token(Mode()))
-        return super().active_parameters(params) - idle_experts * 3 * self.dim * self.expert_dim
+        firsts = {self.layers.index(layer) for layer in self.layers}
+        layers = [layer for number, layer in enumerate(self.layers) if number < max_layers or number in firsts]
+        overrides = tuple(as_override(*numbered) for numbered in enumerate(layers)) if self.overrides else ()
+        sizes = {"dim": 32, "head_dim": 8, "num_layers": len(layers), **smaller(self)}
+        return replace(self, overrides=overrides, kernel="cpu", **sizes)
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Attention counts only the keys that a query can see, so the masked half is no useful work."""
-        window = min(seq_len, self.sliding_window or seq_len)
-        mean_keys = window - window * (window - 1) / (2 * seq_len)
-        projections = 2 * self.dim * self.head_size * (self.num_heads + self.num_kv_heads)
-        attention = 2 * self.num_heads * self.head_size * mean_keys
-        experts = (
-            3 * self.dim * (self.experts_per_token(Mode(training=True)) * self.expert_dim + self.shared_expert_dim)
-        )
-        router = self.dim * self.num_experts if self.num_experts > 1 else 0
-        head = self.dim * (self.vocab_size or 0)
-        return round(6 * (self.num_layers * (projections + attention + experts + router) + head))
+        attention = sum(layer.attention.flops_per_token(layer, seq_len) for layer in self.layers)
+        return super().flops_per_token(seq_len) + round(attention)
 
     def inherit(self, parent: ModelConfig, weights: Variables, fresh: Variables) -> Variables:
-        from moe_lm.upcycling import require_same_architecture, upcycle
-
-        if isinstance(parent, TransformerConfig):
+        if isinstance(parent, Sizes):
             require_same_architecture(self, parent)
             weights = upcycle(self, weights, fresh)
         return super().inherit(parent, weights, fresh)
 
-    def apply(self, variables: Variables, inputs: Inputs) -> Output:
-        is_whole = "up" in variables["params"]["layer_0"]["experts"]
-        require(is_whole, "A model with an expert cache can only sample. Load it without expert_cache.")
-        return super().apply(variables, inputs)
-
     def check_kernels(self, seq_len: int) -> None:
-        from moe_lm.kernels.choice import check_kernels
+        for layer in dict.fromkeys(self.layers):
+            if type(layer.expert) is not SwiGLU:
+                layer.expert.require_elementwise()
+            check_kernels(layer, layer.expert, seq_len)
 
-        check_kernels(self, seq_len)
+    def summarize(self, intermediates: dict[str, dict[str, Any]]) -> Statistics:
+        return summarize_load(intermediates.get("load", {}))
 
     def diagnose(self, statistics: dict[str, np.ndarray]) -> list[str]:
-        return [
-            f"Dead experts in layer {layer}: {np.flatnonzero(load == 0).tolist()} got no tokens. "
-            "If that lasts, raise the router's balance_coefficient or lower the learning rate."
-            for layer, load in enumerate(statistics.get("experts/load", ()))
-            if not load.all()
-        ]
+        return dead_expert_warnings(statistics)
+
+
+@functools.cache
+def _layers(config: TransformerConfig) -> Any:
+    changes: list[dict[str, Any]] = [{} for _ in range(config.num_layers)]
+    for override in config.overrides:
+        for layer in override.layers:
+            changes[layer] |= override.changes
+    return tuple(replace(config, overrides=(), **layer) for layer in changes)

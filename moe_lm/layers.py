@@ -1,4 +1,4 @@
-"""The transformer's small parts. Every matrix is stored `[outputs, inputs]`."""
+"""The transformer's small layers. Every matrix is stored `[outputs, inputs]`."""
 
 import flax.linen as nn
 import jax
@@ -6,26 +6,45 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lm_core.mesh import linear
+from lm_core.parameters import Role, parameter
+from moe_lm.sizes import Sizes
 
-
-def sharded_normal(std: float, *axes: str | None) -> nn.initializers.Initializer:
-    """An initialiser that also says which mesh axis each dimension is split along."""
-    return nn.with_partitioning(nn.initializers.normal(std), axes)
+Stream = Float[Array, "batch length dim"]
 
 
 class Linear(nn.Module):
     outputs: int
     init_std: float
+    role: Role = "matrix"
 
     @nn.compact
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        return linear(x, self.param("weight", sharded_normal(self.init_std, None, "fsdp"), (self.outputs, x.shape[-1])))
+        shape, init = (self.outputs, x.shape[-1]), nn.initializers.normal(self.init_std)
+        return linear(x, parameter(self, "weight", shape, init, self.role, (None, "fsdp")))
 
 
 class RMSNorm(nn.Module):
     epsilon: float
 
     @nn.compact
-    def __call__(self, x: Float[Array, "batch length dim"]) -> Float[Array, "batch length dim"]:
-        weight = self.param("weight", nn.initializers.ones, x.shape[-1:])
-        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * weight[None, None]
+    def __call__(self, x: Float[Array, "*rows dim"]) -> Float[Array, "*rows dim"]:
+        weight = parameter(self, "weight", x.shape[-1:], nn.initializers.ones, "norm")
+        x = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon)
+        return x * scale * jnp.expand_dims(weight, range(x.ndim - 1))
+
+
+class Layer(nn.Module):
+    """The Linen module that a part runs in: it owns the part's variables, and knows this layer's sizes."""
+
+    config: Sizes
+
+    def linear(
+        self, name: str, x: Float[Array, "*rows inputs"], outputs: int, role: Role = "matrix"
+    ) -> Float[Array, "*rows outputs"]:
+        """A matrix without a bias, applied in the compute dtype."""
+        return Linear(outputs, self.config.init_std, role, name=name)(x.astype(self.config.compute_dtype))
+
+    def norm(self, name: str, x: Float[Array, "*rows dim"]) -> Float[Array, "*rows dim"]:
+        """RMSNorm over the last axis, in float32."""
+        return RMSNorm(self.config.norm_epsilon, name=name)(x)

@@ -3,10 +3,11 @@
 import logging
 
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from lm_core.errors import require
 from lm_core.model import Variables
-from moe_lm.config import TransformerConfig
+from moe_lm.sizes import Sizes
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ ADDABLE = {"num_experts": 1, "shared_expert_dim": 0}
 """These may differ if the parent has none."""
 
 
-def require_same_architecture(config: TransformerConfig, parent: TransformerConfig) -> None:
+def require_same_architecture(config: Sizes, parent: Sizes) -> None:
     names = [*INHERITED, *(name for name, none in ADDABLE.items() if getattr(parent, name) != none)]
     flags = [
         f"--config.model.{name.replace('head_size', 'head_dim')}={getattr(parent, name)}"
@@ -29,6 +30,9 @@ def require_same_architecture(config: TransformerConfig, parent: TransformerConf
     require(not flags, f"init_from does not fit this model. To match its settings, pass {' '.join(flags)}")
 
     # These are fair to change on purpose.
+    for part in ("block", "attention", "expert", "overrides"):
+        if (ours := getattr(config, part, None)) != (theirs := getattr(parent, part, None)):
+            log.warning("model.%s is %s, and was %s in init_from.", part, ours, theirs)
     if parent.num_experts > 1 and config.top_k != parent.top_k:
         log.warning("model.top_k is %d, and was %d in init_from.", config.top_k, parent.top_k)
     if parent.sliding_window and config.sliding_window != parent.sliding_window:
@@ -37,17 +41,22 @@ def require_same_architecture(config: TransformerConfig, parent: TransformerConf
         )
 
 
-def upcycle(config: TransformerConfig, weights: Variables, fresh: Variables) -> Variables:
+def upcycle(config: Sizes, weights: Variables, fresh: Variables) -> Variables:
     """Gives the parent's `weights` the experts that they lack, without changing what the model computes.
 
     A dense block is copied into every expert: a token's weights add up to 1, so it does not matter where the new router
     sends it. A new shared expert starts with a zero output.
     """
-    params = dict(weights["params"])
-    for name in (f"layer_{layer}" for layer in range(config.num_layers)):
-        ours, theirs = fresh["params"][name]["experts"], dict(params[name]["experts"])
-        if "router" in ours and "router" not in theirs:
-            theirs = {matrix: jnp.broadcast_to(weight, ours[matrix].shape) for matrix, weight in theirs.items()}
-        silent = {"shared_down": jnp.zeros_like(ours["shared_down"])} if config.shared_expert_dim else {}
-        params[name] = {**params[name], "experts": {**ours, **silent, **theirs}}
-    return {**weights, "params": params}
+    theirs, ours = flatten_dict(weights["params"]), flatten_dict(fresh["params"])
+    stacks, routers = config.declared.paths("expert"), config.declared.paths("router")
+    for path in stacks:
+        if path in theirs and theirs[path].shape == ours[path].shape[1:]:
+            theirs[path] = jnp.broadcast_to(theirs[path], ours[path].shape)
+    routed = {path[: path.index("router")] for path in theirs if "router" in path}
+    added = {path: ours[path] for path in routers if "router" in path and path[: path.index("router")] not in routed}
+    added |= {
+        path: jnp.zeros_like(weight) if path[-1] == "shared_down" else weight
+        for path, weight in ours.items()
+        if path[-1].startswith("shared_")
+    }
+    return {**weights, "params": unflatten_dict(added | theirs)}

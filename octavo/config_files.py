@@ -1,6 +1,7 @@
 """Config files: Python files with a `get_config()`, found by path or by a bundled name."""
 
 import dataclasses
+import functools
 import importlib.util
 import sys
 from collections.abc import Mapping
@@ -54,18 +55,43 @@ def read_from_file(name: PathLike, function: str, kind: type[T]) -> T:
 
 def override(settings: S, overrides: Mapping[str, Any]) -> S:
     """A copy with new values for dotted names. It is validated once, with all of them in place."""
-    known = [field.name for field in dataclasses.fields(settings)]
+    return dataclasses.replace(settings, **_changed(type(settings).__name__, _members(settings), overrides))
+
+
+def setting_at(settings: object, dotted: str) -> Any:
+    """None if there is no such setting."""
+    return functools.reduce(lambda group, name: _members(group).get(name), dotted.split("."), settings)
+
+
+def _members(group: object) -> dict[str, Any]:
+    """A dataclass's fields, or a tuple's parts by number."""
+    if isinstance(group, tuple):
+        return {str(index): item for index, item in enumerate(group) if isinstance(item, Settings)}
+    return (
+        {field.name: getattr(group, field.name) for field in dataclasses.fields(group)}
+        if dataclasses.is_dataclass(group)
+        else {}
+    )
+
+
+def _changed(owner: str, members: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     nested: dict[str, dict[str, Any]] = {}
     for dotted, value in overrides.items():
         name, _, rest = dotted.partition(".")
-        require(name in known, f"{type(settings).__name__} has no setting {name!r}. {suggest(name, known)}")
+        require(name in members, f"{owner} has no setting {name!r}. {suggest(name, members)}")
         if rest:
             nested.setdefault(name, {})[rest] = value
         else:
             changes[name] = value
     for name, inner in nested.items():
-        group = changes.get(name, getattr(settings, name))
-        require(isinstance(group, Settings), f"{name} is a single setting, and has no {next(iter(inner))!r}.")
-        changes[name] = override(group, inner)
-    return dataclasses.replace(settings, **changes)
+        group = changes.get(name, members[name])
+        require(
+            isinstance(group, Settings) or _members(group),
+            f"{name} is a single setting, and has no {next(iter(inner))!r}.",
+        )
+        if isinstance(group, Settings):
+            changes[name] = override(group, inner)
+        else:
+            changes[name] = tuple((_members(group) | _changed(name, _members(group), inner)).values())
+    return changes

@@ -6,8 +6,10 @@ from typing import Literal
 
 from lm_core.errors import require
 from lm_core.storage.paths import PathLike
-from moe_lm.huggingface.export import MAX_SHARD_BYTES, require_free, write_folder
+from moe_lm.huggingface.export import MAX_SHARD_BYTES, require_expressible, require_free, write_folder
 from moe_lm.huggingface.folder import is_pretrained
+from moe_lm.huggingface.known_answers import difference_from_transformers
+from octavo.fingerprints import code_of, is_stock
 from octavo.model import Model, find_folder, load
 
 
@@ -20,6 +22,14 @@ def export(
     """
     folder = destination(out)
     model = model if isinstance(model, Model) else load(model, dtype=dtype or lossless_dtype(model), kernel="cpu")
+    config = require_expressible(model.config)
+    # An edit may touch only some layers. Stock code has the same in all.
+    problem = difference_from_transformers(config, 1 if is_stock(code_of(config)) else config.num_layers)
+    require(
+        not problem,
+        f"transformers would compute another model from this export: {problem}. "
+        "To share this one, copy its run folder and your code.",
+    )
     write_folder(model, folder, dtype, max_shard_bytes)
     return folder
 

@@ -11,23 +11,26 @@ from typing import Any
 
 import jax
 from etils import epath
-from flax.traverse_util import path_aware_map
 
 import mlp_lm  # noqa: F401  A stored config is looked up among the classes that are defined.
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
+from lm_core.inference.inspection import Inspection, inspect_text
 from lm_core.inference.sampling import Generation, OnText, Sampling, generate
 from lm_core.inference.trained import Trained
 from lm_core.model import ModelConfig, Variables
-from lm_core.placement import abstract_variables, inference_mesh
+from lm_core.placement import abstract_variables, in_compute_dtype, inference_mesh
 from lm_core.runs.checkpoints import Superseded, find_step, restore_variables
 from lm_core.runs.folder import Run, read_run
 from lm_core.storage.files import as_folder
 from lm_core.storage.paths import PathLike
 from moe_lm.huggingface.folder import download, is_hub_id, is_pretrained, open_pretrained
+from moe_lm.huggingface.known_answers import difference_from_transformers
 from moe_lm.huggingface.weights import check_shapes, read_variables
 from moe_lm.offloading import loading as offloading
 from octavo.config_files import load_config, override
+from octavo.fingerprints import code_of, is_stock
+from octavo.identity import OtherModel, require_same_outputs, require_same_variables
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +61,10 @@ class Model(Trained):
                 log.warning("A sample reached %d tokens; the model was trained on %d.", longest, self.context_length)
         return generation
 
+    def inspect(self, text: str) -> Inspection:
+        """The tokens of `text`, with their logits, losses, hidden states and routes."""
+        return inspect_text(self, text)
+
     def __repr__(self) -> str:
         return f"Model({self.run and str(self.run.folder)!r}, {self.config})"
 
@@ -71,25 +78,29 @@ def load(
     seq_len: int | None = None,
     kernel: str = "auto",
     expert_cache: int | None = None,
+    allow_changed_code: bool = False,
 ) -> Model:
     """Opens a run, a Hugging Face folder or a hub id, on the devices at hand.
 
-    `step` is "latest", "best" or a number. A run with a router of your own needs `config`, the file that defines it.
+    `step` is "latest", "best" or a number. A run with parts of your own needs `config`, the file that defines them.
     `seq_len` is the scoring window: by default a run's own, and an imported model's context up to 2,048.
-    With `expert_cache`, only that many experts a layer are in memory at once, and the model can only sample.
+    With `expert_cache`, only that many experts per layer are in memory at once.
+    If the code now computes another model from these weights, that is refused unless you `allow_changed_code`.
     """
     require(seq_len is None or seq_len > 0, f"seq_len must be positive, not {seq_len}.")
     if config:
         load_config(config)
     folder = find_folder(model)
     if not is_pretrained(folder):
-        load_run = functools.partial(_load_run, read_run(folder), step, dtype, seq_len, kernel, expert_cache)
+        load_run = functools.partial(
+            _load_run, read_run(folder), step, dtype, seq_len, kernel, expert_cache, allow_changed_code
+        )
         for _ in range(2):
             with contextlib.suppress(Superseded):  # A live run saved twice meanwhile.
                 return load_run()
         return load_run()
     require(step == "latest", f"{model} is a Hugging Face model, which has no steps. Leave out step={step}.")
-    return _load_pretrained(folder, dtype, seq_len, kernel, expert_cache)
+    return _load_pretrained(folder, dtype, seq_len, kernel, expert_cache, allow_changed_code)
 
 
 def as_model(model: Model | PathLike) -> Model:
@@ -112,19 +123,51 @@ def find_folder(model: PathLike) -> epath.Path:
     return download(model) if isinstance(model, str) and is_hub_id(model) else as_folder(model)
 
 
+def load_parent(name: str, step: int | str) -> Model:
+    """In float32. A new run may start from weights that other code trained, so that is only a warning."""
+    if not is_pretrained(folder := find_folder(name)):
+        try:
+            require_same_model(read_run(folder), find_step(folder, step))
+        except OtherModel as error:
+            log.warning("%s", error.cause)
+    return load(name, step=step, dtype="float32", kernel="cpu", allow_changed_code=True)  # No kernel runs.
+
+
+def require_same_model(run: Run, step: int, kernel: str = "auto") -> None:
+    require_same_variables(run, step)
+    require_same_outputs(run, step, lambda: _restore(run, step, None, None, kernel, None))
+
+
 def _load_run(
-    run: Run, step: int | str, dtype: str | None, seq_len: int | None, kernel: str, expert_cache: int | None
+    run: Run,
+    step: int | str,
+    dtype: str | None,
+    seq_len: int | None,
+    kernel: str,
+    expert_cache: int | None,
+    allow_changed_code: bool,
+) -> Model:
+    step = find_step(run.folder, step)
+    require_same_variables(run, step)
+    restore = functools.cache(lambda dtype, seq_len: _restore(run, step, dtype, seq_len, kernel, expert_cache))
+    if not allow_changed_code:
+        require_same_outputs(run, step, lambda: restore(None, None))
+    if dtype not in (None, run.config.model.dtype) or seq_len or expert_cache:  # The probe would count as hits.
+        restore.cache_clear()
+        return restore(dtype, seq_len)
+    return restore(None, None)
+
+
+def _restore(
+    run: Run, step: int, dtype: str | None, seq_len: int | None, kernel: str, expert_cache: int | None
 ) -> Model:
     settings = dataclasses.replace(run.config.model, dtype=dtype or run.config.model.dtype)  # type: ignore[arg-type]
     # The run may have been trained on another platform.
     settings = override(settings, {"kernel": kernel} if hasattr(settings, "kernel") else {})
-    seq_len, step = seq_len or run.config.data.seq_len, find_step(run.folder, step)
+    seq_len = seq_len or run.config.data.seq_len
     mesh = _mesh(settings, seq_len, expert_cache)
-    like = _narrowed(abstract_variables(settings, mesh), settings)
-
-    def read(like: Variables) -> Variables:
-        return restore_variables(run.folder, step, like)
-
+    like = in_compute_dtype(settings, abstract_variables(settings, mesh))
+    read = functools.partial(restore_variables, run.folder, step)
     variables, offloaded = (
         offloading.offload(settings, mesh, expert_cache, like, read) if expert_cache else (read(like), None)
     )
@@ -132,10 +175,22 @@ def _load_run(
 
 
 def _load_pretrained(
-    folder: epath.Path, dtype: str | None, seq_len: int | None, kernel: str, expert_cache: int | None
+    folder: epath.Path,
+    dtype: str | None,
+    seq_len: int | None,
+    kernel: str,
+    expert_cache: int | None,
+    allow_changed_code: bool,
 ) -> Model:
     stored, tokenizer = open_pretrained(folder, dtype), Tokenizer.load(folder)
     settings = override(stored.config, {"kernel": kernel})
+    if not is_stock(code_of(settings)):
+        problem = difference_from_transformers(settings, 0 if allow_changed_code else settings.num_layers)
+        require(
+            not problem,
+            f"Octavo's source was edited, and no longer computes this model as transformers does: {problem}. "
+            "Undo the edit, or pass --allow_changed_code if only the formulas changed.",
+        )
     require(
         tokenizer.vocab_size <= (settings.vocab_size or 0),
         f"The tokenizer in {folder} has {tokenizer.vocab_size} tokens, but the model only {settings.vocab_size}.",
@@ -159,13 +214,3 @@ def _load_pretrained(
 def _mesh(settings: ModelConfig, seq_len: int, expert_cache: int | None) -> jax.sharding.Mesh:
     settings.check_kernels(seq_len)
     return inference_mesh(settings) if expert_cache is None else offloading.one_device(settings, expert_cache)
-
-
-def _narrowed(like: Variables, settings: ModelConfig) -> Variables:
-    """Matrices that only matmuls read are held as those read them. It saves memory, and changes no result."""
-
-    def narrow(path: tuple[Any, ...], array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        is_matrix = array.ndim > 1 and not {"embedding", "router"} & set(path)
-        return array.update(dtype=settings.compute_dtype) if is_matrix else array
-
-    return {**like, "params": path_aware_map(narrow, like["params"])}

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jaxtyping import PyTree
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from lm_core.backend.devices import whole_devices
 from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.loss import chunk_tokens
-from lm_core.model import Mode
+from lm_core.model import Head, Inputs, Mode, ModelConfig, Variables
 from lm_core.storage.paths import PathLike
-from lm_core.training.halves import halves_mesh
-from lm_core.training.step import abstract_state
-from mlp_lm import MLPConfig
+from lm_core.training.state import abstract_state, training_mesh
 from moe_lm import TransformerConfig
 from moe_lm.kernels.attention import LONG, block_length
 from moe_lm.kernels.choice import platform
@@ -64,7 +63,7 @@ def dry_run(config: Config | PathLike, devices: int | None = None) -> Sizes:
     mesh = config.mesh.abstract(model, devices or (here if here % needed == 0 and len(given) < 3 else needed))
     if mesh.size != here:
         notes.append(f"The mesh is not this machine's, so the figures are for {mesh.size} accelerators.")
-    elif (halves := halves_mesh(config)) and halves.shape["data"] > 1:
+    elif training_mesh(config).shape["data"] > mesh.size:
         notes.append("This CPU trains as two devices, each with a copy of the weights, optimizer and gradients.")
     if config.batch_size % (rows := mesh.size * config.microbatches):
         notes.append(f"To train on this mesh, batch_size={config.batch_size} must be a multiple of {rows}.")
@@ -79,8 +78,8 @@ def dry_run(config: Config | PathLike, devices: int | None = None) -> Sizes:
         "activations": round(_activations(config, tokens, dict(mesh.shape), is_here=mesh.size == here)),
     }
     return Sizes(
-        total_parameters=sum(param.size for param in jax.tree.leaves(params)),
-        active_parameters=model.active_parameters(params),
+        total_parameters=model.total_parameters,
+        active_parameters=model.active_parameters,
         flops_per_token=model.flops_per_token(config.data.seq_len),
         tokens=config.steps * config.tokens_per_step,
         mesh=dict(mesh.shape),
@@ -116,14 +115,29 @@ def _bytes_on_a_device(tree: PyTree[jax.ShapeDtypeStruct]) -> int:
 def _activations(config: Config, tokens: int, mesh: dict[str, int], is_here: bool) -> float:
     """What a microbatch of `tokens` keeps for the backward pass, and the working room of that pass."""
     model, vocab_size = config.model, config.model.vocab_size or 0
-    if isinstance(model, MLPConfig):
-        layers = 8 * tokens * (model.context * model.embed_dim + (model.num_layers + 1) * model.hidden_dim)
-        return layers + _loss_bytes(tokens, vocab_size, model.hidden_dim)
-    assert isinstance(model, TransformerConfig), f"No estimate of activations for {type(model).__name__}."
+    if not isinstance(model, TransformerConfig):
+        return _kept_by_autodiff(model, tokens // config.data.seq_len, config.data.seq_len)
     on_cpu = model.kernel == "cpu" or (is_here and platform(model) == "cpu")
-    block = _block_bytes(model, tokens, config.data.seq_len, mesh, on_cpu)
-    kept = model.num_layers * (4 * tokens * model.dim if model.remat else block)
-    return kept + (1 + model.remat) * block + _loss_bytes(tokens, vocab_size, model.dim)
+    blocks = [_block_bytes(layer, tokens, config.data.seq_len, mesh, on_cpu) for layer in model.layers]
+    kept = model.num_layers * 4 * tokens * model.dim if model.remat else sum(blocks)
+    return kept + (1 + model.remat) * max(blocks) + _loss_bytes(tokens, vocab_size, model.dim)
+
+
+def _kept_by_autodiff(model: ModelConfig, rows: int, seq_len: int) -> int:
+    """For any model. The compiler keeps less, since it fuses some of these arrays away."""
+
+    def kept(variables: Variables) -> Any:
+        def forward(params: Variables) -> tuple[Array, Head]:
+            inputs = Inputs.of(jnp.zeros((rows, model.lookback + seq_len), jnp.int32))
+            given = {**variables, "params": params}
+            return model.forward(given, inputs, Mode(training=True), jax.random.key(0), model.STATE)[0][:2]
+
+        return jax.vjp(forward, variables["params"])
+
+    (features, _), pull_back = jax.eval_shape(kept, model.declared.shapes)
+    arrays = [array for array in jax.tree.leaves(pull_back) if array.shape[:1] == (rows,)]
+    loss = _loss_bytes(rows * seq_len, model.vocab_size or 0, features.shape[-1])
+    return sum(array.size * array.dtype.itemsize for array in arrays) + loss
 
 
 def _loss_bytes(tokens: int, vocab_size: int, dim: int) -> int:
@@ -132,23 +146,27 @@ def _loss_bytes(tokens: int, vocab_size: int, dim: int) -> int:
 
 
 def _block_bytes(model: TransformerConfig, tokens: int, seq_len: int, mesh: dict[str, int], on_cpu: bool) -> float:
-    narrow = model.compute_dtype.itemsize
+    itemsize, projections = model.compute_dtype.itemsize, len(model.expert.matrices) - 1
     heads = 2 * (model.num_heads + model.num_kv_heads) * model.head_size
-    total: float = tokens * ((12 + 2 * narrow) * model.dim + narrow * heads)
-    if on_cpu or narrow == 4:  # Without flash attention, a little over half the scores are kept, or one block's.
+    total: float = tokens * ((12 + 2 * itemsize) * model.dim + itemsize * heads)
+    if on_cpu or itemsize == 4:  # Without flash attention, a little over half the scores are kept, or one block's.
         share = 0.6 if seq_len <= LONG else block_length(seq_len) / seq_len
-        total += tokens * share * (4 + narrow) * model.num_heads * min(seq_len, model.sliding_window or seq_len)
+        total += tokens * share * (4 + itemsize) * model.num_heads * min(seq_len, model.sliding_window or seq_len)
 
     # A device has room for the worst routing of its whole expert group's tokens.
     shards = mesh["expert"] if model.num_experts > 1 else 1
     local_experts = model.num_experts // shards
-    k = model.experts_per_token(Mode(training=True))
+    k = (
+        model.router.experts_per_token(model.num_experts, model.top_k, Mode(training=True))
+        if model.num_experts > 1
+        else 1
+    )
     rows = tokens * shards * min(k, local_experts)
-    total += narrow * tokens * 2 * model.shared_expert_dim
+    total += itemsize * tokens * projections * model.shared_expert_dim
     if on_cpu and model.num_experts > 1:
-        total += 4 * rows * 2 * model.expert_dim
+        total += 4 * rows * projections * model.expert_dim
     else:
-        total += narrow * (rows * (model.dim + 2 * model.expert_dim) + tokens * shards * k * model.dim)
-    if mesh["fsdp"] > 1 or (narrow < 4 and not on_cpu):  # The weights, gathered or narrowed.
-        total += narrow * model.dim * (heads + 3 * local_experts * model.expert_dim)
+        total += itemsize * (rows * (model.dim + projections * model.expert_dim) + tokens * shards * k * model.dim)
+    if mesh["fsdp"] > 1 or (itemsize < 4 and not on_cpu):  # The weights, gathered or cast.
+        total += itemsize * model.dim * (heads + (projections + 1) * local_experts * model.expert_dim)
     return total

@@ -18,12 +18,10 @@ os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 os.environ.update(NO_GCE_CHECK="true", GOOGLE_AUTH_TOKEN_FOR_TESTING="x", GCSFS_NO_TELEMETRY="1")
 
 CHECK_SHAPES_IN = [
-    "lm_core.loss",
-    "lm_core.backend.precision",
-    "moe_lm.attention",
-    "moe_lm.experts",
-    "moe_lm.layers",
-    "moe_lm.model",
+    *("lm_core.loss", "lm_core.backend.precision", "lm_core.backend.cross_entropy"),
+    *("moe_lm.attention", "moe_lm.experts.layer", "moe_lm.block", "moe_lm.layers", "moe_lm.model"),
+    *(f"moe_lm.kernels.{name}" for name in ("attention", "cache", "flash", "cpu", "gpu", "tpu", "tiles", "few")),
+    *("moe_lm.kernels.dispatch", "moe_lm.kernels.exchange"),
 ]
 jaxtyping.install_import_hook(CHECK_SHAPES_IN, "beartype.beartype")
 

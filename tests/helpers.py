@@ -17,7 +17,7 @@ import numpy as np
 
 from lm_core.data.batches import Batch
 from lm_core.model import Inputs
-from lm_core.training.loop import Observer
+from lm_core.training.observer import Observer
 from octavo import Config, DataConfig, MLPConfig, OptimizerConfig, TransformerConfig
 from octavo.config_files import override
 

@@ -23,6 +23,7 @@ def plant(moe_run, tmp_path):
         folder.mkdir(parents=True)
         config = override(like.run.config, {"log_every": 10, **(changes or {})})
         record = json.loads((like.run.folder / "config.json").read_text()) | {"config": config.to_json()} | record
+        record["parameters"] = {"active": config.model.active_parameters, "total": config.model.total_parameters}
         (folder / "config.json").write_text(json.dumps(record))
         lines = [
             {"step": 10, "validation/loss": 9, "tokens_per_second": 1280},

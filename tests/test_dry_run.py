@@ -9,7 +9,8 @@ import pytest
 from lm_core.backend import hardware
 from lm_core.backend.compiler import batch_options
 from lm_core.data.tokenizer import character_tokenizer
-from lm_core.training.step import abstract_state, train_step
+from lm_core.training.state import abstract_state
+from lm_core.training.step import train_step
 from octavo import UserError, load_config
 from octavo.sizing import dry_run
 from tests.helpers import random_batch

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from lm_core.backend.compiler import batch_options
-from moe_lm.experts.swiglu import Experts
+from moe_lm.experts import SwiGLU
 from moe_lm.kernels import cpu, gpu, tpu
 from moe_lm.kernels.dispatch import _argsort, dispatch
+from moe_lm.kernels.experts import Experts
 from tests.helpers import assert_close
 
 DIM, HIDDEN = 8, 12
@@ -19,13 +20,13 @@ DIM, HIDDEN = 8, 12
 
 def plain_loop(x, choices, weights, experts):
     y = jnp.zeros_like(x)
-    for index, (gate, up, down) in enumerate(zip(*experts, strict=True)):
+    for index, (gate, up, down) in enumerate(zip(*experts.up, experts.down, strict=True)):
         weight = jnp.where(choices == index, weights, 0).sum(axis=1, keepdims=True)
         y += weight * ((jax.nn.silu(x @ gate.T) * (x @ up.T)) @ down.T)
     return y
 
 
-SPARSE = {kernel: functools.partial(dispatch, kernel=kernel.grouped_swiglu) for kernel in (cpu, gpu, tpu)}
+SPARSE = {kernel: functools.partial(dispatch, kernel=kernel.grouped_experts) for kernel in (cpu, gpu, tpu)}
 
 
 @pytest.fixture(params=[cpu, gpu, tpu], ids=["cpu", "gpu", "tpu"])
@@ -43,7 +44,9 @@ def random_case(seed, tokens, num_experts, k, skew, dim=DIM, hidden=HIDDEN):
     rng = np.random.default_rng(seed)
     preference = rng.normal(size=(tokens, num_experts)) + skew * rng.normal(size=num_experts)
     shapes = (hidden, dim), (hidden, dim), (dim, hidden)
-    experts = Experts(*(0.3 * rng.normal(size=(num_experts, *shape)).astype(np.float32) for shape in shapes))
+    experts = Experts.of(
+        SwiGLU(), [0.3 * rng.normal(size=(num_experts, *shape)).astype(np.float32) for shape in shapes]
+    )
     x, weights = rng.normal(size=(tokens, dim)).astype(np.float32), rng.random((tokens, k), np.float32)
     return x, np.argsort(preference)[:, :k].astype(np.int32), weights, experts
 
@@ -60,7 +63,7 @@ def test_collapsed_routing_leaves_other_experts_exactly_zero_gradient(sparse):
     choices[:] = [0, 1]
     result = value_and_gradients(sparse, x, choices, weights, experts)
     assert_close(result, value_and_gradients(plain_loop, x, choices, weights, experts), 1e-4)
-    for gradient in result[1][2]:
+    for gradient in jax.tree.leaves(result[1][2]):
         assert gradient[:2].all()
         assert not gradient[2:].any()
 
@@ -82,14 +85,13 @@ def test_tpu_tiles_may_overhang_the_matrices(monkeypatch):
 
 @pytest.mark.parametrize(("num_experts", "k", "shards"), [(8, 2, 1), (64, 8, 1), (8, 2, 8)])
 def test_the_gpu_computes_little_more_than_the_chosen_rows(num_experts, k, shards, monkeypatch):
-    computed, widen = [], gpu.widen
+    computed, project_up = [], Experts.project_up
 
-    def counting_widen(x, weights, *rest):
+    def counting(experts, x):
         jax.debug.callback(lambda _: computed.append(len(x)), x[0, 0])
-        return widen(x, weights, *rest)
+        return project_up(experts, x)
 
-    monkeypatch.setattr(gpu, "widen", counting_widen)
-    monkeypatch.setattr("moe_lm.experts.swiglu.widen", counting_widen)
+    monkeypatch.setattr(Experts, "project_up", counting)
     tokens, local = 8192, num_experts // shards
     layer = jax.jit(functools.partial(SPARSE[gpu], all_experts=num_experts))
     for skew, spare in ((0, 0.25), (0.3, 0.5), (100, 1.5)):
@@ -105,7 +107,7 @@ def test_the_gpu_computes_little_more_than_the_chosen_rows(num_experts, k, shard
 def test_an_expert_that_nobody_chose_is_never_computed(sparse):
     x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
     choices[:] = [2, 5]
-    for matrices in experts:
+    for matrices in jax.tree.leaves(experts):
         matrices[[0, 1, 3, 4, 6, 7]] = np.nan
     assert all(
         np.isfinite(array).all() for array in jax.tree.leaves(value_and_gradients(sparse, x, choices, weights, experts))
@@ -116,8 +118,8 @@ def test_bfloat16_keeps_float32_weight_gradients(sparse):
     x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
     y, (_, _, gradients) = value_and_gradients(sparse, x.astype(jnp.bfloat16), choices, weights, experts)
     expected_y, (_, _, expected) = value_and_gradients(plain_loop, x, choices, weights, experts)
-    assert gradients.gate.dtype == jnp.float32
-    for actual, wanted in zip((y, *gradients), (expected_y, *expected), strict=True):
+    assert gradients.up[0].dtype == jnp.float32
+    for actual, wanted in zip(*map(jax.tree.leaves, ((y, gradients), (expected_y, expected))), strict=True):
         assert np.linalg.norm(actual - wanted) < 0.02 * np.linalg.norm(wanted)
 
 
@@ -134,7 +136,10 @@ def test_the_cpu_multiplies_in_bfloat16_and_keeps_nothing_whole_in_it():
 def test_a_token_that_chose_nothing_reaches_no_expert(sparse):
     x, choices, weights, experts = random_case(0, 150, 8, 2, 0)
     x[::7], choices[::7] = np.nan, -1
-    assert all(np.isfinite(array).all() for array in value_and_gradients(sparse, x, choices, weights, experts)[1][2])
+    assert all(
+        np.isfinite(array).all()
+        for array in jax.tree.leaves(value_and_gradients(sparse, x, choices, weights, experts)[1][2])
+    )
 
 
 @pytest.mark.parametrize("below", [5, 2**28])

@@ -6,11 +6,10 @@ import jax
 import pytest
 
 import octavo
-from lm_core.backend import devices
+from lm_core.backend import devices, halves
 from lm_core.runs.folder import read_metrics
-from lm_core.training import halves
 from octavo.config_files import override
-from octavo.training import plan
+from octavo.training import checked_plan as plan
 from tests.helpers import StopAt, assert_close, assert_identical, mlp_config, moe_config, on_devices
 
 UNCHOSEN = -1

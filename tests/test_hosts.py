@@ -16,8 +16,9 @@ from lm_core.placement import MeshConfig, abstract_variables
 from lm_core.runs.checkpoints import restore_state, saved_steps
 from lm_core.runs.folder import read_metrics
 from lm_core.storage.files import as_folder
-from lm_core.training import loop, session
-from lm_core.training.step import abstract_state, compute_gradients
+from lm_core.training import chunks, writer
+from lm_core.training.state import abstract_state
+from lm_core.training.step import compute_gradients
 from octavo.training import plan
 from tests.helpers import TINY, StopAt, assert_close, assert_identical, init, mlp_config, moe_config, random_batch
 from tests.processes import running, status, train_command, wait_for, write_config
@@ -69,12 +70,12 @@ def work_together(folder, variables, batch, config, names_file):
         (folder / "home0/names.txt").write_bytes(names_file.read_bytes())
     with pytest.raises(octavo.UserError, match=r"names\.txt" if me else r"Host 1 stopped.*names\.txt"):
         octavo.train(mlp_config("names.txt"), folder / "refused")
-    session.PROPAGATION_SECONDS = 0
+    writer.PROPAGATION_SECONDS = 0
     with pytest.MonkeyPatch.context() as patch, pytest.raises(octavo.UserError, match="same run folder"):  # noqa: PT012
-        patch.setattr(session, "is_run", lambda _: me == 0)  # As if each host had a disk of its own.
+        patch.setattr(writer, "is_run", lambda _: me == 0)  # As if each host had a disk of its own.
         octavo.train(mlp_config(names_file), folder / "unshared")
 
-    loop.CHUNK_SECONDS = 10 * me  # Left alone, their chunks would differ.
+    chunks.CHUNK_SECONDS = 10 * me  # Left alone, their chunks would differ.
     octavo.train(config, folder / "unbroken")
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import octavo
-from moe_lm.kernels import check as kernel_check
+from moe_lm.experts import SwiGLU
 from moe_lm.kernels import choice as kernels
 from moe_lm.kernels import cpu, flash, gpu, tpu
 from moe_lm.kernels.attention import LONG, causal_attention
+from moe_lm.kernels.check import check_kernels
 from octavo import UserError
 from tests.helpers import assert_close, moe_config, tiny
 
@@ -75,24 +76,24 @@ def test_the_platform_picks_kernels_that_it_can_run(backend, card, settings, exp
     monkeypatch.setattr("jax.default_backend", lambda: backend)
     monkeypatch.setattr("jax.local_devices", lambda: [device])
     model = tiny(**{"dtype": "bfloat16"} | settings)
-    assert kernels.expert_kernel(model) is experts.grouped_swiglu
+    assert kernels.expert_kernel(model) is experts.grouped_experts
     chosen = kernels.attention_kernel(model)
     assert chosen.keywords["kernel"] is attention if attention else chosen is causal_attention
 
 
 def test_the_check_passes_the_tpu_kernels_in_bfloat16():
-    errors = kernel_check.check(tiny(kernel="tpu", dtype="bfloat16"), 128)
+    errors = check_kernels(tiny(kernel="tpu", dtype="bfloat16"), SwiGLU(), 128)
     assert errors.keys() == {"grouped matmul", "attention"}
     assert all(1e-4 < error < 0.03 for error in errors.values())
 
 
 def drops_a_row(x, weights, experts, groups, mean_load):
     weights = weights.ravel().at[groups.choices[groups.sizes[0]]].set(0).reshape(weights.shape)
-    return cpu.grouped_swiglu(x, weights, experts, groups, mean_load)
+    return cpu.grouped_experts(x, weights, experts, groups, mean_load)
 
 
 def has_a_wrong_gradient(x, weights, experts, *rest):
-    return cpu.grouped_swiglu(x, weights, experts._replace(up=jax.lax.stop_gradient(experts.up)), *rest)
+    return cpu.grouped_experts(x, weights, experts.replace(up=jax.lax.stop_gradient(experts.up)), *rest)
 
 
 def does_not_compile(*_):
@@ -104,7 +105,7 @@ def does_not_compile(*_):
     [(drops_a_row, "differs"), (has_a_wrong_gradient, "differs"), (does_not_compile, "out of vector memory")],
 )
 def test_a_broken_kernel_stops_the_run_and_names_the_override(broken, message, text_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(tpu, "grouped_swiglu", broken)
+    monkeypatch.setattr(tpu, "grouped_experts", broken)
     with pytest.raises(UserError, match=rf"(?s)tpu grouped matmul .*{message}.*--config.model.kernel=cpu"):
         octavo.train(moe_config(text_file, {"model.kernel": "tpu"}), tmp_path)
 

@@ -18,8 +18,8 @@ def test_loss_and_gradients_match_optax_whole_or_in_chunks(max_logits, monkeypat
     targets = jnp.asarray(rng.integers(-1, 11, (3, 7)))
 
     def ours(features, weight, bias):
-        output = Output(features, Head(weight, bias), jnp.zeros(()), {})
-        return 0.3 * loss.total_loss(output, targets), loss.token_losses(output, targets)
+        output = Output(features, Head(weight, bias))
+        return 0.3 * loss.total_loss(output, targets)[0], loss.token_losses(output, targets)
 
     def expected(features, weight, bias):
         losses = optax.softmax_cross_entropy_with_integer_labels(features @ weight.T + bias[None, None], targets)

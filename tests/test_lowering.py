@@ -10,7 +10,8 @@ from lm_core.data.batches import Batch
 from lm_core.mesh import ROWS
 from lm_core.model import Inputs
 from lm_core.placement import placed
-from lm_core.training.step import abstract_state, train_step
+from lm_core.training.state import abstract_state
+from lm_core.training.step import train_step
 from octavo import load_config
 
 ODD_SHAPE = {"model.num_layers": 1, "model.dim": 200, "model.head_dim": 20, "model.expert_dim": 1100}

@@ -13,7 +13,8 @@ import pytest
 import octavo
 from lm_core.mesh import load_rows
 from lm_core.placement import MeshConfig, abstract_variables, inference_mesh, shardings
-from lm_core.training.step import abstract_state, compute_gradients, initial_state, train_step
+from lm_core.training.state import abstract_state, initial_state
+from lm_core.training.step import compute_gradients, train_step
 from octavo import Config, DataConfig, MLPConfig, OptimizerConfig, UserError
 from tests.helpers import TINY, assert_close, init, on_devices, random_batch, tiny
 

@@ -89,15 +89,15 @@ def test_the_command_takes_a_run_and_reports_its_cache(moe_run, command):
     assert "hit rate" in command(*flags, "--expert_cache=2")[2]
 
 
-def test_a_cache_is_refused_where_it_makes_no_sense(mlp_run, moe_run, text_file, tmp_path):
+def test_a_cache_is_refused_where_it_makes_no_sense(mlp_run, moe_run, tmp_path):
     with pytest.raises(UserError, match="no experts"):
         octavo.load(mlp_run.run.folder, expert_cache=2)
     with pytest.raises(UserError, match="at least 1"):
         octavo.load(moe_run.run.folder, expert_cache=0)
     model = octavo.load(moe_run.run.folder, expert_cache=2)
-    with pytest.raises(UserError, match="only sample"):
-        octavo.evaluate(model, data=text_file)
-    with pytest.raises(UserError, match="only sample"):
+    cached, whole = (octavo.evaluate(each, "test")["test"].loss for each in (model, moe_run))
+    assert cached == pytest.approx(whole, abs=1e-5)
+    with pytest.raises(UserError, match="cannot be exported"):
         export(model, tmp_path)
 
 

@@ -2,9 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 
-from lm_core.optimizer import OptimizerConfig, make_optimizer, make_schedule
-from tests.helpers import assert_close
+from lm_core.optimizer import OptimizerConfig
+from tests.helpers import TINY, assert_close
 
 
 @pytest.mark.parametrize(
@@ -19,12 +20,12 @@ from tests.helpers import assert_close
     ],
 )
 def test_schedules_give_worked_values(settings, rates):
-    schedule = make_schedule(OptimizerConfig(learning_rate=1, **settings), steps=100)
+    schedule = OptimizerConfig(learning_rate=1, **settings).rate_schedule(100)
     assert {step: float(schedule(step)) for step in rates} == pytest.approx(rates, rel=1e-5)
 
 
-def first_update(params, gradients, **settings):
-    optimizer = make_optimizer(OptimizerConfig(**settings), steps=100)
+def first_update(params, gradients, roles=None, **settings):
+    optimizer = OptimizerConfig(**settings).build(100, roles or jax.tree.map(lambda _: "other", params))
     return jax.jit(lambda: optimizer.update(gradients, optimizer.init(params), params)[0])()
 
 
@@ -48,8 +49,9 @@ def test_muon_orthogonalises_each_expert_and_leaves_tables_to_adam(iterations):
     table = jnp.asarray(rng.normal(size=(8, 32)), jnp.float32)
     stack = jnp.asarray(rng.normal(size=(3, 8, 32)) * np.array([1, 0.1, 10])[:, None, None], jnp.float32)
     gradients = {"embedding": table, "head": table, "layer": {"gate": stack, "router": {"weight": table}}}
+    roles = {"embedding": "embedding", "head": "head", "layer": {"gate": "expert", "router": {"weight": "router"}}}
     update = first_update(
-        gradients, gradients, name="muon", learning_rate=1, clip_norm=None, muon_iterations=iterations
+        gradients, gradients, roles, name="muon", learning_rate=1, clip_norm=None, muon_iterations=iterations
     )
     for moved, gradient in zip(update["layer"]["gate"], stack, strict=True):
         left, _, right = np.linalg.svd(gradient, full_matrices=False)
@@ -60,11 +62,9 @@ def test_muon_orthogonalises_each_expert_and_leaves_tables_to_adam(iterations):
 
 
 def test_scales_multiply_the_rate_of_their_own_weights():
-    def tree(embedding, head, query_key, value):
-        attention = {"query": {"weight": query_key}, "key": {"weight": query_key}, "value": {"weight": value}}
-        return jax.tree.map(lambda x: jnp.full((1, 1), x), {"embedding": embedding, "head": head, "layer": attention})
-
     scales = {"embedding_scale": 4, "head_scale": 3, "query_key_scale": 2}
-    ones = tree(1.0, 1.0, 1.0, 1.0)
-    update = first_update(ones, ones, name="sgd", learning_rate=0.1, clip_norm=None, **scales)
-    assert_close(update, tree(-0.4, -0.3, -0.2, -0.1))
+    ones = jax.tree.map(jnp.ones_like, TINY.declared.shapes["params"])
+    update = first_update(ones, ones, TINY.declared.roles, name="sgd", learning_rate=0.1, clip_norm=None, **scales)
+    for name, moved in flatten_dict(update, sep="/").items():
+        scale = 2 if name.endswith(("query/weight", "key/weight")) else {"embedding": 4, "head": 3}.get(name, 1)
+        assert_close(moved, -0.1 * scale)

@@ -7,12 +7,12 @@ import jax
 import pytest
 
 import octavo
-from lm_core.runs import folder as run_folder
 from lm_core.runs.checkpoints import Superseded, find_step, read_progress, restore_variables, saved_steps
 from lm_core.runs.folder import read_metrics, read_record
 from lm_core.runs.lock import RunIsLive
 from lm_core.storage.files import as_folder
-from lm_core.training.loop import Observer
+from lm_core.training.observer import Observer
+from octavo import fingerprints
 from octavo.config_files import override
 from tests.helpers import ROOT, StopAt, assert_identical, mlp_config, moe_config, snapshot
 from tests.test_training import curves
@@ -245,22 +245,23 @@ def test_a_run_killed_before_its_first_checkpoint_has_nothing_to_lose(mlp_run, m
 
 
 def test_a_newer_format_is_refused(finished, names_file):
-    (finished / "config.json").write_text(json.dumps(read_record(finished) | {"format_version": 2}))
+    (finished / "config.json").write_text(json.dumps(read_record(finished) | {"format_version": 3}))
     shutil.rmtree(finished / "checkpoints")  # A newer format may keep them elsewhere.
     for use in (octavo.load, lambda folder: octavo.train(mlp_config(names_file), folder)):
-        with pytest.raises(octavo.UserError, match=r"run format 2.* Upgrade"):
+        with pytest.raises(octavo.UserError, match=r"run format 3.* Upgrade"):
             use(finished)
 
 
 def test_the_commit_is_that_of_the_code(tmp_path, monkeypatch):
     if not (ROOT / ".git").exists():
         pytest.skip("This is no git checkout.")
-    here = run_folder.git_state()
+    git_commit = fingerprints.git_commit.__wrapped__
+    here = git_commit()
     monkeypatch.chdir(tmp_path)
-    assert run_folder.git_state() == here
-    assert len(here["git_commit"]) == 40
-    monkeypatch.setattr(run_folder, "CODE", ROOT / "tests")  # As site-packages inside a user's repository.
-    assert run_folder.git_state()["git_commit"] is None
+    assert git_commit() == here
+    assert len(here.removesuffix("-dirty")) == 40
+    monkeypatch.setattr(fingerprints, "ROOT", ROOT / "tests")  # As site-packages inside a user's repository.
+    assert git_commit() is None
 
 
 @pytest.mark.parametrize(("name", "stored", "final"), [("run-v1", 2.13243, 2.07580), ("run-v1-muon", 2.11603, 2.09445)])

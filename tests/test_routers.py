@@ -1,9 +1,11 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from lm_core.model import NO_DOMAIN, Inputs, Mode
+from lm_core.statistics import RECORDED, by_layer, track_modules
 from moe_lm.experts.layer import MixtureOfExperts
 from moe_lm.routers import AllExperts, ByDomain, DocumentPool, LossFree, RouterLayer, TopK, Tree
 from tests.helpers import assert_close, forward, init, random_batch, tiny
@@ -60,8 +62,10 @@ def test_the_router_stays_float32_under_bfloat16():
     params = jax.tree.map(jnp.asarray, init(tiny())["params"]["layer_0"]["experts"])
     params["router"]["logits"]["weight"] = jnp.eye(8, 16)
     x = jnp.zeros((1, 1, 16)).at[0, 0, :3].set(jnp.array([2, 1, 1.002]))
-    apply = jax.jit(lambda: MixtureOfExperts(model).apply({"params": params}, x, random_batch(1, 1).inputs, Mode()))
-    assert np.flatnonzero(apply()[2]["experts/load"]).tolist() == [0, 2]
+    layer, inputs = MixtureOfExperts(model, model.router, model.expert), random_batch(1, 1).inputs
+    with nn.intercept_methods(track_modules):
+        _, sown = jax.jit(lambda: layer.apply({"params": params}, x, inputs, Mode(), mutable=RECORDED))()
+    assert np.flatnonzero(by_layer(sown["intermediates"])["load"]["model"]).tolist() == [0, 2]
 
 
 def call(router, x, matrices, *, experts, top_k, training=False, domain=NO_DOMAIN, **variables):

@@ -5,7 +5,8 @@ import pytest
 
 from lm_core.data.batches import PADDING, Batch
 from lm_core.model import Inputs
-from lm_core.training.step import compute_gradients, new_state, train_step
+from lm_core.training.state import new_state
+from lm_core.training.step import compute_gradients, train_step
 from moe_lm.routers import TopK
 from octavo import Config, DataConfig, MLPConfig
 from tests.helpers import TINY, assert_close, assert_identical, init, random_batch, tiny

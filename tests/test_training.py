@@ -12,7 +12,7 @@ from lm_core.backend.hardware import peak_flops
 from lm_core.runs.checkpoints import saved_steps
 from lm_core.runs.folder import read_metrics
 from lm_core.storage.files import as_folder
-from lm_core.training import loop
+from lm_core.training import chunks
 from moe_lm.routers import TopK
 from tests.helpers import StopAt, assert_identical, mlp_config, moe_config
 
@@ -51,7 +51,7 @@ def test_three_sittings_equal_one_bit_for_bit(moe_run, text_file, tmp_path):
 
 
 def test_neither_logging_nor_chunk_length_changes_the_weights(moe_run, text_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "CHUNK_SECONDS", 0)
+    monkeypatch.setattr(chunks, "CHUNK_SECONDS", 0)
     model = octavo.train(moe_config(text_file, {"log_every": 1000, "eval_every": 7}), tmp_path)
     assert_identical(model.variables, moe_run.variables)
 

@@ -28,10 +28,19 @@ def decoding_options() -> Options:
     )
 
 
-def batch_jit(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """`jax.jit` with `batch_options`, which are looked up at the first call, since that starts the back end."""
-    jitted = functools.cache(lambda: jax.jit(function, compiler_options=batch_options(), **settings))
+def quick_options() -> Options:
+    """For tiny programs that run a few times, whose time is all in compiling."""
+    return _on_cpu(xla_backend_optimization_level=0)
+
+
+def _jit_with(options: Callable[[], Options], function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """The options are looked up at the first call, since that starts the back end."""
+    jitted = functools.cache(lambda: jax.jit(function, compiler_options=options(), **settings))
     return lambda *arguments: jitted()(*arguments)
+
+
+batch_jit = functools.partial(_jit_with, batch_options)
+quick_jit = functools.partial(_jit_with, quick_options)
 
 
 @functools.cache
@@ -39,7 +48,8 @@ def _on_cpu(**options: Any) -> Options:
     """Those that the user has not set, or none if this XLA refuses one."""
     if jax.default_backend() != "cpu":
         return {}
-    options["xla_backend_optimization_level"] = 2  # Level 3 is no faster, and compiles random numbers 3 times as long.
+    # Level 3 is no faster, and compiles random numbers 3 times as long.
+    options.setdefault("xla_backend_optimization_level", 2)
     options = {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
     try:
         with jax.set_mesh(None):

@@ -1,8 +1,9 @@
 """Runs the programs that generate text, with a clock that stands still while one is compiled."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -44,14 +45,23 @@ def _program(
 
 
 def _compile(function: Callable[..., Any], mesh: Mesh, structure: Any, kinds: tuple[Any, ...]) -> jax.stages.Compiled:
-    global _compiling_seconds
-    started = time.perf_counter()
     arguments = structure.unflatten(
         jax.ShapeDtypeStruct(shape, dtype, sharding=sharding or NamedSharding(mesh, P()))
         for shape, dtype, sharding in kinds
     )
+    with compiling(mesh):
+        return compile_lowered(jax.jit(function, donate_argnums=0).lower(*arguments), mesh)
+
+
+@contextlib.contextmanager
+def compiling(mesh: Mesh) -> Iterator[None]:
+    """Stops the clock, and traces as decoding on `mesh` needs."""
+    global _compiling_seconds
+    started = time.perf_counter()
     with jax.set_mesh(mesh), cpu.decoding(cpu.is_lone_cpu(mesh)):
-        lowered = jax.jit(function, donate_argnums=0).lower(*arguments)
-        program = lowered.compile(decoding_options() if cpu.is_lone_cpu(mesh) else None)
+        yield
     _compiling_seconds += time.perf_counter() - started
-    return program
+
+
+def compile_lowered(lowered: jax.stages.Lowered, mesh: Mesh) -> jax.stages.Compiled:
+    return lowered.compile(decoding_options() if cpu.is_lone_cpu(mesh) else None)

@@ -58,9 +58,9 @@ def decode(
             mode, cache = _grow(model, prompts, mode, cache, room)
         if model.offloaded or not drawn:
             if model.offloaded:
-                logits, cache = model.offloaded.forward(mode, cache, cursor.inputs)
+                logits, cache = model.offloaded.run(next_logits, (config, mode), cache, model.variables, cursor.inputs)
             else:
-                prefill = _forward_first_row if shares_prefill and mesh.size == 1 else _forward
+                prefill = _forward_first_row if shares_prefill and mesh.size == 1 else next_logits
                 logits, cache = run(prefill, mesh, (config, mode), cache, model.variables, cursor.inputs)
             cursor, tokens = run(_pick, mesh, (vocab_size,), (), logits, cursor, job)
         else:
@@ -76,18 +76,18 @@ def decode(
         drawn, is_running = int(total), documents.any()
 
 
-def _forward(
+def next_logits(
     config: ModelConfig, mode: Mode, cache: Variables, variables: Variables, inputs: Inputs
 ) -> tuple[Float[Array, "batch vocab"], Variables]:
-    output, updated = config.build().apply({**variables, **cache}, inputs, mode, mutable=["cache"])
-    return output.head(output.features[:, -1]), dict(updated)
+    output, updated = config.forward({**variables, **cache}, inputs, mode, mutable=["cache"])
+    return output.head(output.features[:, -1]), updated
 
 
 def _forward_first_row(
     config: ModelConfig, mode: Mode, cache: Variables, variables: Variables, inputs: Inputs
 ) -> tuple[Float[Array, "batch vocab"], Variables]:
-    """`_forward` for rows that are all alike."""
-    forward = functools.partial(_forward, config, mode, cache, variables)
+    """`next_logits` for rows that are all alike."""
+    forward = functools.partial(next_logits, config, mode, cache, variables)
     first, every = forward(jax.tree.map(lambda rows: rows[:1], inputs)), jax.eval_shape(forward, inputs)
     return jax.tree.map(lambda one, like: jnp.broadcast_to(one, like.shape), first, every)
 
@@ -124,7 +124,7 @@ def _loop(
 
     def step(state: tuple[Variables, Cursor, Array]) -> tuple[Variables, Cursor, Array]:
         cache, cursor, tokens = state
-        logits, cache = _forward(config, mode, cache, variables, cursor.inputs)
+        logits, cache = next_logits(config, mode, cache, variables, cursor.inputs)
         following, token = _pick(vocab_size, (), logits, cursor, job)
         return cache, following, jax.lax.dynamic_update_slice_in_dim(tokens, token, cursor.drawn - start.drawn, 1)
 
@@ -135,7 +135,7 @@ def _grow(model: Trained, prompts: Inputs, mode: Mode, cache: Variables, room: i
     """The cache grows with the samples, so a high `max_tokens` costs nothing until it is used."""
     longer = Mode(decode_length=room)
     with jax.set_mesh(model.mesh):
-        forward = functools.partial(_forward, model.config, longer, {})
+        forward = functools.partial(next_logits, model.config, longer, {})
         like = jax.eval_shape(forward, abstract_variables(model.config, model.mesh), prompts)[1]
     old, new = (tuple(array.shape for array in jax.tree.leaves(tree)) for tree in (cache, like))
     if old == new:  # As with a sliding window.

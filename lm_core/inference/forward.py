@@ -1,6 +1,5 @@
 """The one loop that runs a model over many rows outside training. Scores, tasks and reports all go through it."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,20 +44,26 @@ def forward_batches(
     """
     length = length or model.seq_len
     rows = rows_per_batch(model, length, shaped_for or count, batch_size)
+    static = model.config, model.layout, measure
 
     def run(first: int) -> PyTree[np.ndarray]:
         with jax.set_mesh(model.mesh):
             batch = load_rows(lambda mine: read(np.minimum(first + mine, count - 1)), rows, model.mesh)
-            result = fetch(_forward(model.config, model.layout, measure, model.variables, batch))
+            if model.offloaded:
+                result = fetch(model.offloaded.run(_forward, static, (), model.variables, batch))
+            else:
+                result = fetch(_jitted_forward(*static, (), model.variables, batch))
         return jax.tree.map(lambda array: array[: count - first], result)
 
-    in_pairs = cpu.is_lone_cpu(model.mesh) and length <= cpu.batch_tokens() and not batch_size
+    in_pairs = cpu.is_lone_cpu(model.mesh) and length <= cpu.batch_tokens() and not (batch_size or model.offloaded)
     return (cpu.map_in_pairs if in_pairs else map)(run, range(0, count, rows))
 
 
-@functools.partial(batch_jit, static_argnums=(0, 1, 2))
 def _forward(
-    config: ModelConfig, layout: Layout, measure: Measure, variables: Variables, rows: Windows | Batch
+    config: ModelConfig, layout: Layout, measure: Measure, _: tuple[()], variables: Variables, rows: Windows | Batch
 ) -> PyTree[Array]:
     batch = layout.batch(rows) if isinstance(rows, Windows) else rows
     return measure(config.apply(variables, batch.inputs), batch)
+
+
+_jitted_forward = batch_jit(_forward, static_argnums=(0, 1, 2))

@@ -1,16 +1,17 @@
 """A model with its weights: everything that scoring and sampling need."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike
 
 from lm_core.data.batches import Layout
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError
-from lm_core.model import Inputs, Mode, ModelConfig, Variables
+from lm_core.model import ModelConfig, Variables
 
 
 class NotFinite(UserError):
@@ -20,8 +21,10 @@ class NotFinite(UserError):
 class Offloaded(Protocol):
     """Computes a model whose weights are not all on the devices."""
 
-    def forward(self, mode: Mode, cache: Variables, inputs: Inputs) -> tuple[Float[Array, "batch vocab"], Variables]:
-        """The logits after each row's last token, and the new cache."""
+    def run(
+        self, function: Callable[..., Any], static: tuple[Hashable, ...], consumed: Any, variables: Variables, rows: Any
+    ) -> Any:
+        """`function(*static, consumed, variables, rows)`, which runs the model. It may use up `consumed`."""
 
     def report(self) -> dict[str, Any]:
         """Its `hit_rate` and counts since loading, and `peak_memory_bytes`: the device's, or on a CPU the process's."""

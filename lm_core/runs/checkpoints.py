@@ -4,24 +4,27 @@ A checkpoint counts once its receipt is written, after the arrays, and stops cou
 before them. So a crash at any moment, on a disk or in a bucket, leaves nothing half made that could be taken for whole.
 """
 
+import contextlib
 import dataclasses
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 from etils import epath
 from jaxtyping import PyTree
 
 from lm_core.backend import hosts
 from lm_core.errors import UserError, require
 from lm_core.model import Variables
+from lm_core.optimizer import TrainState
+from lm_core.runs.code import Code
 from lm_core.storage.files import entries, file_sizes, make_durable, write_whole
 from lm_core.storage.paths import is_bucket
-from lm_core.training.step import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,10 @@ class Progress:
     eval_tokens: int | None = None
     """The size of the subset that `best_loss` was measured on."""
 
+    def validated(self, step: int, loss: float) -> "Progress":
+        is_best = self.best_loss is None or loss < self.best_loss
+        return dataclasses.replace(self, best_step=step, best_loss=loss) if is_best else self
+
 
 class Checkpoints:
     """Saves beside training. Every host writes its own parts, and the first does the rest."""
@@ -70,7 +77,15 @@ class Checkpoints:
             (self._run / "checkpoints").mkdir(exist_ok=True)  # So that it is missing only if it was deleted.
         self._saving = self._writer.submit(self._open)
 
-    def save(self, state: TrainState, progress: Progress, *, is_kept: bool, before_receipt: Callable[[], None]) -> None:
+    def save(
+        self,
+        state: TrainState,
+        progress: Progress,
+        identity: dict[str, Any],
+        *,
+        is_kept: bool,
+        before_receipt: Callable[[], None],
+    ) -> None:
         """Returns once the arrays are off the devices. Saving the newest step again only updates its receipt."""
         with hosts.together():
             self.wait()
@@ -82,7 +97,7 @@ class Checkpoints:
             items = {name: ocp.args.PyTreeSave(item) for name, item in _items(state).items()}
             self._checkpointer.save(_path(self._run, step), args=ocp.args.Composite(**items), force=True)
         self._newest = step
-        self._saving = self._writer.submit(self._finish, step, progress, is_kept, before_receipt)
+        self._saving = self._writer.submit(self._finish, step, progress, identity, is_kept, before_receipt)
 
     def failure(self) -> BaseException | None:
         return self._saving.exception() if self._saving.done() else None
@@ -110,7 +125,9 @@ class Checkpoints:
             )
             self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
 
-    def _finish(self, step: int, progress: Progress, is_kept: bool, before_receipt: Callable[[], None]) -> None:
+    def _finish(
+        self, step: int, progress: Progress, identity: dict[str, Any], is_kept: bool, before_receipt: Callable[[], None]
+    ) -> None:
         if self._checkpointer:
             self._checkpointer.wait_until_finished()
         if not hosts.is_first():
@@ -122,7 +139,7 @@ class Checkpoints:
         before_receipt()
         self._is_kept[step] = is_kept or self._is_kept.get(step, False)
         receipt = {"is_kept": self._is_kept[step], "progress": dataclasses.asdict(progress), "files": files}
-        write_whole(folder / RECEIPT, json.dumps(receipt))
+        write_whole(folder / RECEIPT, json.dumps(receipt | identity))
 
         wanted = {*sorted(self._is_kept)[-KEEP_NEWEST:], progress.best_step}
         self._is_kept = {step: is_kept for step, is_kept in self._is_kept.items() if is_kept or step in wanted}
@@ -169,6 +186,22 @@ def read_progress(run: epath.Path, step: int) -> Progress:
     return Progress(**_read_receipt(run, step)["progress"])
 
 
+def read_identity(run: epath.Path, step: int) -> tuple[Code | None, list[float]]:
+    """The code that saved a checkpoint, and the model's outputs on the probe. Format 1 has neither."""
+    with _reading(_path(run, step)):
+        receipt = _read_receipt(run, step)
+    return (Code.from_json(receipt["code"]), receipt["outputs"]) if "code" in receipt else (None, [])
+
+
+def stored_shapes(run: epath.Path, step: int, item: str) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """Of the arrays in "variables" or "optimizer", by path."""
+    import orbax.checkpoint as ocp
+
+    with _reading(_path(run, step)), ocp.PyTreeCheckpointer() as reader:
+        arrays = jax.tree.leaves_with_path(reader.metadata(_path(run, step) / item).item_metadata.tree)
+    return {tuple(jax.tree_util.keystr((key,), simple=True) for key in path): array.shape for path, array in arrays}
+
+
 def restore_variables(run: epath.Path, step: int, like: Variables) -> Variables:
     """Reads straight into the shardings and dtypes of `like`, which may be a part of the whole, and writes nothing."""
     return _restore(_path(run, step) / "variables", like)
@@ -187,12 +220,17 @@ def _restore(path: epath.Path, like: PyTree) -> PyTree:
     import orbax.checkpoint as ocp
 
     placement = ocp.checkpoint_utils.construct_restore_args(like)
+    with _reading(path.parent), ocp.PyTreeCheckpointer() as reader:
+        return reader.restore(path, ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True))
+
+
+@contextlib.contextmanager
+def _reading(checkpoint: epath.Path) -> Iterator[None]:
     try:
-        with ocp.PyTreeCheckpointer() as reader:
-            return reader.restore(path, ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True))
+        yield
     finally:
-        if not (path.parent / RECEIPT).exists():
-            raise Superseded(f"The live run replaced {path.parent} while it was being read. Try again.")
+        if not (checkpoint / RECEIPT).exists():
+            raise Superseded(f"The live run replaced {checkpoint} while it was being read. Try again.")
 
 
 def _path(run: epath.Path, step: int) -> epath.Path:

@@ -105,6 +105,9 @@ def scalars_and_pictures(record: dict[str, Any]) -> Summary:
         if isinstance(value, int | float) and name not in ("step", "time"):
             for tag in filter(None, (name, LOSSES.get(name))):
                 summary.value.add(tag=tag, simple_value=value)
+        elif isinstance(value, list) and name not in ("samples", "experts/load", "experts/layers"):
+            for index, number in np.ndenumerate(value):  # Such as a router's statistic per expert.
+                summary.value.add(tag="/".join([name, *map(str, index)]), simple_value=number)
     if loads and "validation/loss" in record:
         image = load_picture(loads)
         image.save(png := io.BytesIO(), "PNG")

@@ -3,9 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from etils import epath
@@ -13,14 +11,14 @@ from etils import epath
 from lm_core.config import Config
 from lm_core.data.store import Corpus
 from lm_core.data.tokenizer import Tokenizer
-from lm_core.errors import require
+from lm_core.errors import UserError, require
+from lm_core.runs.code import Code
 from lm_core.runs.lock import LOCK
 from lm_core.storage.files import entries, make_durable, partial_name, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD, METRICS = "config.json", "metrics.jsonl"
 LIBRARIES = ("octavo", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
-CODE = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,17 @@ def read_run(folder: epath.Path) -> Run:
         tokenizer.fingerprint == record["tokenizer_fingerprint"],
         f"{folder / 'tokenizer.json'} is not the tokenizer that this run was trained with. Put the original back.",
     )
-    return Run(folder, Config.from_json(record["config"]), tokenizer, record["corpus_fingerprint"])
+    try:
+        config = Config.from_json(record["config"])
+    except UserError as error:
+        raise UserError(f"Cannot open {folder}, which was made by {made_by(record)}. {error}") from error
+    return Run(folder, config, tokenizer, record["corpus_fingerprint"])
+
+
+def made_by(record: dict[str, Any]) -> str:
+    if record.get("code"):
+        return f"code {Code.from_json(record['code'])}"
+    return f"commit {record['git_commit']}{'-dirty' * record['git_dirty']}" if record["git_commit"] else "unknown code"
 
 
 def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
@@ -83,12 +91,17 @@ def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
     return records
 
 
-def write_run(folder: epath.Path, config: Config, corpus: Corpus, *, resumed_at: int, parent_step: int | None) -> None:
+def write_run(
+    folder: epath.Path, config: Config, code: Code, corpus: Corpus, *, resumed_at: int, parent_step: int | None
+) -> None:
     """Records a run that starts, or resumes after step `resumed_at`."""
-    made_by = {"config": config.to_json(), "libraries": _library_versions(), **git_state()}
-    record = {
+    commit = code.commit or ""
+    git = {"git_commit": commit.removesuffix("-dirty") or None, "git_dirty": commit.endswith("-dirty")}
+    origin = {"config": config.to_json(), "code": code.to_json(), "libraries": _library_versions(), **git}
+    record: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        **made_by,
+        **origin,
+        "parameters": {"active": config.model.active_parameters, "total": config.model.total_parameters},
         "tokenizer_fingerprint": corpus.tokenizer.fingerprint,
         "corpus_fingerprint": corpus.fingerprint,
         "corpus_tokens": count_tokens(corpus),
@@ -98,7 +111,7 @@ def write_run(folder: epath.Path, config: Config, corpus: Corpus, *, resumed_at:
     if resumed_at:
         stored = read_record(folder)
         record |= {name: stored[name] for name in ("parent_step", "earlier")}
-        if (before := {name: stored[name] for name in made_by}) != made_by:
+        if (before := {name: stored.get(name) for name in origin}) != origin:
             record["earlier"] = [*stored["earlier"], {"until_step": resumed_at, **before}]
     # The record comes first, so that the folder is a run from its first file on.
     write_whole(folder / RECORD, json.dumps(record, indent=2))
@@ -124,13 +137,3 @@ def _library_versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # A checkout need not be installed.
             versions[name] = importlib.metadata.version(name)
     return versions
-
-
-def git_state() -> dict[str, Any]:
-    """Of Octavo's own checkout. The working folder, or a repository around site-packages, is somebody else's."""
-    described = ""
-    if (CODE / ".git").exists():
-        with contextlib.suppress(OSError):
-            git = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            described = subprocess.run(git, cwd=CODE, capture_output=True, text=True).stdout.strip()
-    return {"git_commit": described.removesuffix("-dirty") or None, "git_dirty": described.endswith("-dirty")}

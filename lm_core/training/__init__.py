@@ -1,1 +1,1 @@
-"""The optimizer, the pure training step and the loop around it."""
+"""The pure training step, and the pieces that `octavo.train` puts around it."""

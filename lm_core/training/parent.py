@@ -15,12 +15,13 @@ from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
 from lm_core.inference.trained import Trained
 from lm_core.model import ModelConfig, Variables
+from lm_core.optimizer import TrainState
 from lm_core.placement import abstract_variables, shardings
 from lm_core.runs.checkpoints import find_step, restore_state
 from lm_core.runs.folder import Run, is_run, read_run
 from lm_core.storage.files import as_folder
 from lm_core.training.resuming import decayed_rate, differences, rate_at
-from lm_core.training.step import TrainState, abstract_state, fresh_variables, new_state
+from lm_core.training.state import abstract_state, fresh_variables, new_state
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +30,14 @@ Load = Callable[[str, int | str], Trained]
 
 
 @dataclass
-class Weights:
+class WarmStart:
     """A parent that gives its weights. All else starts afresh."""
 
     model: ModelConfig
     tokenizer: Tokenizer
     step: int | None
     variables: Variables
-    reach: int | None
+    attention_window: int | None
     first_step = 0
 
     def check(self, config: Config, mesh: Mesh) -> None:
@@ -62,7 +63,7 @@ class Branch:
     def __init__(self, run: Run, step: int) -> None:
         self.run, self.model, self.tokenizer = run, run.config.model, run.tokenizer
         self.step = self.first_step = step
-        self.reach = self.model.reach
+        self.attention_window = self.model.attention_window
 
     def check(self, config: Config, mesh: Mesh) -> None:
         parent, changes = self.run.config, differences(self.run.config, config)
@@ -87,7 +88,7 @@ class Branch:
         return restore_state(self.run.folder, self.step, abstract_state(config, mesh))
 
 
-def open_parent(config: Config, load: Load) -> Weights | Branch | None:
+def open_parent(config: Config, load: Load) -> WarmStart | Branch | None:
     if not config.init_from:
         return None
     folder = as_folder(config.init_from)
@@ -98,7 +99,9 @@ def open_parent(config: Config, load: Load) -> Weights | Branch | None:
         return Branch(run, step)
     require(not config.init_state, f"init_state needs a run folder, and {config.init_from} is none.")
     model = load(config.init_from, step or config.init_step)
-    return Weights(model.config, model.tokenizer, step, model.variables, model.config.reach or model.context_length)
+    return WarmStart(
+        model.config, model.tokenizer, step, model.variables, model.config.attention_window or model.context_length
+    )
 
 
 def _shapes(config: Config) -> list[tuple[object, tuple[int, ...]]]:

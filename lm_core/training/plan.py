@@ -11,16 +11,17 @@ from jax.sharding import Mesh
 
 from lm_core.backend import hosts
 from lm_core.config import Config
+from lm_core.data.batches import Layout
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import require
+from lm_core.optimizer import TrainState
 from lm_core.runs.checkpoints import Progress, find_step, is_kept_for_good, read_progress, restore_state, saved_steps
-from lm_core.runs.folder import read_metrics, read_run, require_run_or_empty
+from lm_core.runs.folder import Run, read_metrics, read_run, require_run_or_empty
 from lm_core.storage.paths import is_bucket
-from lm_core.training.halves import halves_mesh
-from lm_core.training.parent import Branch, Load, Weights, open_parent
+from lm_core.training.parent import Branch, Load, WarmStart, open_parent
 from lm_core.training.resuming import continue_config, reopen_corpus
-from lm_core.training.step import TrainState, abstract_state, initial_state
+from lm_core.training.state import abstract_state, initial_state, training_mesh
 
 SHARED_FOLDER = "Every host must see the same run folder. Pass a --workdir on a shared file system or in gs://."
 
@@ -36,12 +37,24 @@ class Plan:
     """For validating, sampling and the finished model. It is `mesh`, unless that is the halves of one CPU."""
     resumed_at: int
     """The checkpoint to go on from. 0 if there is none: such a run has nothing to lose, and starts afresh."""
-    parent: Weights | Branch | None
+    parent: WarmStart | Branch | None
     progress: Progress
 
     @property
     def first_step(self) -> int:
         return self.parent.first_step if self.parent else self.resumed_at
+
+    @property
+    def layout(self) -> Layout:
+        tokenizer = self.corpus.tokenizer
+        return Layout(self.config.data.seq_len, self.config.model.lookback, tokenizer.start_id, tokenizer.end_id)
+
+    @property
+    def state_source(self) -> tuple[Run, int] | None:
+        """The run and step whose whole state this goes on from."""
+        if isinstance(self.parent, Branch):
+            return self.parent.run, self.parent.step
+        return (read_run(self.folder), self.resumed_at) if self.resumed_at else None
 
     def first_state(self) -> TrainState:
         if self.resumed_at:
@@ -73,17 +86,13 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
             corpus = reopen_corpus(run, config)
         else:
             corpus = open_corpus(config.data, parent.tokenizer if parent else None)
-            vocab_size = config.model.vocab_size or (parent.model.vocab_size if parent else None)
-            model = dataclasses.replace(config.model, vocab_size=vocab_size)
-            # Tuning on short windows must not take from a model the long ones that it has learned.
-            reach = max(config.data.seq_len, (parent.reach if parent else None) or 0)
-            config = dataclasses.replace(config, model=model.resolve(corpus.tokenizer.vocab_size, reach))
+            config = resolved(config, corpus, parent)
     hosts.require_equal(corpus.fingerprint, f"The hosts find different data at {config.data.path}. Give all the same.")
     hosts.require_equal(config.model.dtype, "The hosts have different hardware. Set model.dtype.")
 
     with hosts.together():
         model_mesh = config.mesh.build(config.model)
-        mesh = halves_mesh(config) or model_mesh
+        mesh = training_mesh(config)
         rows = mesh.size * config.microbatches
         require(
             config.batch_size % rows == 0,
@@ -96,6 +105,15 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
         start = parent.first_step if parent else 0
         progress = read_progress(folder, step) if step else Progress(reported_step=start, logged_step=start)
     return Plan(folder, config, corpus, mesh, model_mesh, step, parent, progress)
+
+
+def resolved(config: Config, corpus: Corpus, parent: WarmStart | Branch | None) -> Config:
+    """With nothing left to the data or the machine."""
+    vocab_size = config.model.vocab_size or (parent.model.vocab_size if parent else None)
+    model = dataclasses.replace(config.model, vocab_size=vocab_size)
+    # Tuning on short windows must not take from a model the long ones that it has learned.
+    window = max(config.data.seq_len, (parent.attention_window if parent else None) or 0)
+    return dataclasses.replace(config, model=model.resolve(corpus.tokenizer.vocab_size, window))
 
 
 def _resumable_step(folder: epath.Path, config: Config) -> int:

@@ -1,32 +1,33 @@
 """What is measured of a model in training: its metrics, its validation loss and its samples."""
 
-import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PyTree
 
 from lm_core.backend import hosts
 from lm_core.backend.hardware import mesh_peak_flops
 from lm_core.data.spelling import label
+from lm_core.errors import Diverged
+from lm_core.inference.probe import probe
 from lm_core.inference.sampling import Sampling, generate
-from lm_core.inference.scoring import Score, score_batches
+from lm_core.inference.scoring import Score, count_windows, score_batches
 from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch
 from lm_core.model import Variables
-from lm_core.optimizer import make_schedule
+from lm_core.optimizer import TrainState
 from lm_core.placement import abstract_variables, shardings
 from lm_core.runs.checkpoints import Progress, restore_variables, saved_steps
 from lm_core.runs.dashboard import PROJECTOR_TOKENS, write_projector
+from lm_core.statistics import Maximum
+from lm_core.training.chunks import Sums
 from lm_core.training.plan import Plan
-from lm_core.training.step import TrainState
+from lm_core.training.writer import all_finite
 
 log = logging.getLogger(__name__)
 
@@ -34,52 +35,59 @@ SMALL_STATE = 2**18
 """A state of fewer numbers is free to copy, and compiling is much of its run."""
 
 
-class Stop(Exception):
-    """Leaves a report half made."""
-
-
 class Reports:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._config = plan, plan.config
-        self._schedule = jax.jit(make_schedule(plan.config.optimizer, plan.config.steps))
+        self._schedule = jax.jit(plan.config.optimizer.rate_schedule(plan.config.steps))
         self._warnings: set[str] = set()
-        self._rehearsal: Future[None] | None = None
+        self._warming_up: Future[None] | None = None
+        self._splits = [source.splits["validation"] for source in plan.corpus.sources.values()]
+        self._tokens_per_source = max(1, plan.config.eval_tokens // len(self._splits))
+        self._flops_per_token = plan.config.model.flops_per_token(plan.config.data.seq_len)
         # Where this is measured, it must be while nothing else runs.
         self._peak_flops = mesh_peak_flops(plan.mesh, plan.config.model.compute_dtype)
 
     def model(self, variables: Variables) -> Trained:
         config, mesh = self._config, self._plan.model_mesh
-        if variables and mesh != self._plan.mesh:
+        if mesh != self._plan.mesh:
             variables = jax.device_put(variables, shardings(abstract_variables(config.model, mesh)))
         return Trained(config.model, variables, self._plan.corpus.tokenizer, mesh, config.data.seq_len)
 
-    def rehearse(self, state: TrainState, thread: ThreadPoolExecutor) -> None:
+    def saved_model(self, step: int) -> Trained:
+        like = abstract_variables(self._config.model, self._plan.model_mesh)
+        return self.model(restore_variables(self._plan.folder, step, like))
+
+    def warm_up(self, state: TrainState, thread: ThreadPoolExecutor) -> None:
         """Runs a little of each report, which compiles it and shows that a batch of it fits in memory.
 
         A small model on one device does that in `thread`, on a copy, while its first steps run.
         """
         if self._plan.mesh.size > 1 or sum(array.size for array in jax.tree.leaves(state)) > SMALL_STATE:
-            self._rehearse(state)
+            self._warm_up(state)
         else:
             copy = jax.device_put(state, shardings(state), may_alias=False)
-            self._rehearsal = thread.submit(self._rehearse, copy)
+            self._warming_up = thread.submit(self._warm_up, copy)
 
-    def _rehearse(self, state: TrainState) -> None:
-        def stop() -> None:
-            raise Stop
-
+    def _warm_up(self, state: TrainState) -> None:
         model = self.model(state.variables)
-        for domain in range(len(self._plan.corpus.sources)):
-            with contextlib.suppress(Stop):
-                self._score(model, domain, stop)
+        for domain in range(len(self._splits)):
+            next(self._score_batches(model, domain))
+        if model.config.dtype != "float32":  # Else the probe is the program that validates.
+            probe(model)
         if self._config.sample_every:
             self.samples(model.variables)
         with jax.set_mesh(self._plan.mesh):
             self._schedule(0)
             all_finite(state)
 
-    def training(self, step: int, means: dict[str, np.ndarray], steps_per_second: float | None) -> dict[str, Any]:
+    def training(self, step: int, sums: Sums, steps: int, steps_per_second: float | None) -> dict[str, Any]:
+        """The metrics of the last `steps` steps."""
         config = self._config
+        means = {
+            name: np.asarray(total, np.float64) / (1 if isinstance(name, Maximum) else steps)
+            for name, total in sums.items()
+        }
+        means = {str(name): mean for name, mean in means.items() if not np.isnan(mean).any()}
         for warning in config.model.diagnose(means):
             if warning not in self._warnings:
                 self._warnings.add(warning)
@@ -88,20 +96,31 @@ class Reports:
         metrics |= {"train/learning_rate": float(self._schedule(step - 1)), "tokens": step * config.tokens_per_step}
         if steps_per_second:
             speed = steps_per_second * config.tokens_per_step
-            flops = speed * config.model.flops_per_token(config.data.seq_len)
-            metrics |= {"tokens_per_second": speed, "mfu": flops / self._peak_flops}
+            metrics |= {"tokens_per_second": speed, "mfu": speed * self._flops_per_token / self._peak_flops}
         return metrics
 
-    def validation(self, variables: Variables, after_each_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
-        if self._rehearsal:
-            self._rehearsal.result()
-        model, names = self.model(variables), self._plan.corpus.sources
-        scores = {name: self._score(model, domain, after_each_batch) for domain, name in enumerate(names)}
+    def validation(self, step: int, variables: Variables, should_stop: Callable[[], bool]) -> dict[str, Any]:
+        """Nothing if `should_stop`, which is asked after each batch."""
+        if self._warming_up:
+            self._warming_up.result()
+        model, parts = self.model(variables), {name: list[Score]() for name in self._plan.corpus.sources}
+        for domain, name in enumerate(parts):
+            for part in self._score_batches(model, domain):
+                parts[name].append(part)
+                if should_stop():
+                    return {}
+        scores = {name: Score.total(batches) for name, batches in parts.items()}
         total = Score.total(scores.values())
+        if not math.isfinite(total.loss):
+            raise Diverged(step)
         metrics = {"validation/loss": total.loss, "validation/bits_per_byte": total.bits_per_byte}
         if len(scores) > 1:
             metrics |= {f"validation/loss/{name}": score.loss for name, score in scores.items()}
         return metrics
+
+    def probe(self, variables: Variables) -> list[float]:
+        windows = count_windows(self._splits[0], self._config.data.seq_len, self._tokens_per_source)
+        return probe(self.model(variables), shaped_for=windows)
 
     def samples(self, variables: Variables) -> list[str]:
         count, length = (8, 32) if self._config.data.format == "list" else (2, 128)
@@ -109,9 +128,9 @@ class Reports:
         return [sample.text for sample in drawn.samples]
 
     def write_embeddings(self, variables: Variables) -> None:
-        if "embedding" not in variables["params"]:
+        embedding, tokenizer = self._config.model.embedding_table(variables), self._plan.corpus.tokenizer
+        if embedding is None:
             return
-        embedding, tokenizer = variables["params"]["embedding"], self._plan.corpus.tokenizer
         embedding = fetch(embedding[:PROJECTOR_TOKENS] if len(embedding) > PROJECTOR_TOKENS else embedding)
         with hosts.together():
             if hosts.is_first():
@@ -124,22 +143,11 @@ class Reports:
         if best is None or not hosts.gather(best in saved_steps(plan.folder))[0]:
             best, loss = None, None
         elif progress.eval_tokens != plan.config.eval_tokens:
-            variables = restore_variables(plan.folder, best, abstract_variables(plan.config.model, plan.model_mesh))
-            loss = self.validation(variables)["validation/loss"]
-            best, loss = (best, loss) if math.isfinite(loss) else (None, None)
+            try:
+                loss = self.validation(best, self.saved_model(best).variables, lambda: False)["validation/loss"]
+            except Diverged:
+                best, loss = None, None
         return dataclasses.replace(progress, best_step=best, best_loss=loss, eval_tokens=plan.config.eval_tokens)
 
-    def _score(self, model: Trained, domain: int, after_each_batch: Callable[[], None]) -> Score:
-        sources = list(self._plan.corpus.sources.values())
-        split, parts = sources[domain].splits["validation"], []
-        for part in score_batches(
-            model, split, domain=domain, max_tokens=max(1, self._config.eval_tokens // len(sources))
-        ):
-            parts.append(part)
-            after_each_batch()
-        return Score.total(parts)
-
-
-@jax.jit
-def all_finite(tree: PyTree[Array]) -> Bool[Array, ""]:
-    return jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(tree)]).all()
+    def _score_batches(self, model: Trained, domain: int) -> Iterator[Score]:
+        return score_batches(model, self._splits[domain], domain=domain, max_tokens=self._tokens_per_source)

@@ -5,15 +5,13 @@ import logging
 import os
 from collections.abc import Iterable
 
-from flax.traverse_util import flatten_dict
-
 from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS, PATH_SETTINGS, DataConfig
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import UserError
-from lm_core.optimizer import make_schedule
 from lm_core.runs.folder import Run, count_tokens, read_record
+from lm_core.settings import flatten_settings
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ HARMLESS = {
 
 def differences(before: Config, after: Config) -> dict[str, str]:
     """A line for each setting that differs, by its dotted name."""
-    old, new = (flatten_dict(config.to_json(), sep=".") for config in (before, after))
+    old, new = (flatten_settings(config.to_json()) for config in (before, after))
     return {
         name: f"  {name}: {old.get(name)!r} -> {new.get(name)!r}"
         for name in old | new
@@ -38,9 +36,9 @@ def differences(before: Config, after: Config) -> dict[str, str]:
 def continue_config(run: Run, config: Config, step: int) -> Config:
     """The resolved config with which `run` goes on after `step`. Refuses one that would make it another run."""
     # Settings that were recorded after this checkpoint, such as a mistyped `steps`, have trained nothing that is kept.
-    for sitting in reversed(read_record(run.folder)["earlier"]):
-        if sitting["until_step"] >= step:
-            run = dataclasses.replace(run, config=Config.from_json(sitting["config"]))
+    for earlier in reversed(read_record(run.folder)["earlier"]):
+        if earlier["until_step"] >= step:
+            run = dataclasses.replace(run, config=Config.from_json(earlier["config"]))
     stored = run.config
     config = _fill_in(config, run)
     changes = differences(stored, config)
@@ -72,7 +70,7 @@ def reopen_corpus(run: Run, config: Config) -> Corpus:
 
 def rate_at(config: Config, step: int) -> float:
     """The learning rate of `step`, counted from 1."""
-    return float(make_schedule(config.optimizer, config.steps)(step - 1))
+    return float(config.optimizer.rate_schedule(config.steps)(step - 1))
 
 
 def decayed_rate(config: Config, step: int) -> float | None:
@@ -98,7 +96,7 @@ def _fill_in(config: Config, run: Run) -> Config:
     if not config.init_from:
         origin = {name: getattr(stored, name) for name in ("init_from", "init_step", "init_state")}
         config = dataclasses.replace(config, **origin)
-    model = model.resolve(run.tokenizer.vocab_size, stored.model.reach or config.data.seq_len)
+    model = model.resolve(run.tokenizer.vocab_size, stored.model.attention_window or config.data.seq_len)
     return dataclasses.replace(config, model=model, optimizer=optimizer, data=_fill_in_data(config.data, stored.data))
 
 

@@ -1,54 +1,26 @@
 """The training step: a pure function from a state and a batch to the next state."""
 
-from typing import NamedTuple
-
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax.sharding import AbstractMesh, Mesh
-from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from lm_core.backend.compiler import batch_jit
 from lm_core.config import Config
 from lm_core.data.batches import Batch
+from lm_core.errors import require
 from lm_core.loss import total_loss
 from lm_core.mesh import split_rows
-from lm_core.model import Mode, Statistics, Variables
-from lm_core.optimizer import Rates, make_optimizer
-from lm_core.placement import abstract_variables, placed, shardings
+from lm_core.model import Mode, Variables
+from lm_core.optimizer import TrainState
+from lm_core.statistics import Maximum, Statistics, StepTotal
 
 
-class TrainState(NamedTuple):
-    step: Int[Array, ""]
-    variables: Variables
-    optimizer: optax.OptState
-
-
-class Dials(NamedTuple):
-    """Settings that can reach a compiled step as data, so that runs which differ only in them share it."""
-
-    seed: Int[ArrayLike, ""]
-    rates: Rates
-
-    @classmethod
-    def of(cls, config: Config) -> "Dials":
-        rates = Rates(np.float32(config.optimizer.learning_rate), np.float32(config.optimizer.weight_decay))
-        return cls(np.uint32(config.seed), rates)
-
-
-def train_step(
-    config: Config, state: TrainState, batch: Batch, dials: Dials | None = None
-) -> tuple[TrainState, Statistics]:
-    seed, rates = dials or Dials.of(config)
-    key = jax.random.fold_in(jax.random.key(seed), state.step + 1)
+def train_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainState, Statistics]:
+    key = jax.random.fold_in(jax.random.key(jnp.uint32(config.seed)), state.step + 1)
     gradients, variables, metrics = compute_gradients(config, state.variables, batch, key)
-    params = variables["params"]
-    optimizer = make_optimizer(config.optimizer, config.steps, rates)
-    updates, optimizer_state = optimizer.update(gradients, state.optimizer, params)
-    variables = {**variables, "params": optax.apply_updates(params, updates)}
+    optimizer = config.optimizer.build(config.steps, config.model.declared.roles)
+    updates, optimizer_state = optimizer.update(gradients, state.optimizer, variables["params"])
+    variables = {**variables, "params": optax.apply_updates(variables["params"], updates)}
     metrics["train/gradient_norm"] = optax.tree.norm(gradients)
     return TrainState(state.step + 1, variables, optimizer_state), metrics
 
@@ -56,65 +28,50 @@ def train_step(
 def compute_gradients(
     config: Config, variables: Variables, batch: Batch, key: PRNGKeyArray
 ) -> tuple[PyTree[Array], Variables, Statistics]:
-    """The gradient of the mean loss a token, the variables with their "state" updated, and metrics."""
-    model, params = config.model.build(), variables["params"]
+    """The gradient of the mean loss per token, the variables with their "state" updated, and metrics."""
     tokens = jnp.maximum(1, (batch.targets >= 0).sum())
 
     def objective(
-        params: PyTree[Array], state: Variables, batch: Batch, key: PRNGKeyArray
+        params: PyTree[Array], batch: Batch, key: PRNGKeyArray, counts: Variables | None
     ) -> tuple[Float[Array, ""], tuple[Variables, Statistics]]:
-        mode = Mode(training=True)
-        output, updated = model.apply({"params": params, **state}, batch.inputs, mode, rngs=key, mutable=["state"])
-        loss = total_loss(output, batch.targets) / tokens
+        given = {**variables, "params": params, "earlier": counts or {}}
+        mutable = [*config.model.STATE, *(() if counts is None else ["counts"])]
+        output, updated = config.model.forward(given, batch.inputs, Mode(training=True), key, mutable)
+        total, parts = total_loss(output, batch.targets, config.losses)
         # A microbatch counts by its share of the tokens, so the parts add up to the batch's mean.
         share = (batch.targets >= 0).sum() / tokens
-        metrics = {"train/loss": loss, **{name: share * value for name, value in output.statistics.items()}}
-        return loss + share * output.auxiliary_loss, (dict(updated), metrics)
+        metrics = {name: value * share if type(name) is str else value for name, value in output.statistics.items()}
+        require(not {"step", "time", "tokens", "train/loss"} & metrics.keys(), _RESERVED)
+        names = ["train/loss", *(f"losses/{type(term).__name__}" for term in config.losses)]
+        for name, part in zip(names, parts, strict=True):
+            metrics[name] = metrics.get(name, 0) + part / tokens
+        return total / tokens + share * output.auxiliary_loss, (updated, metrics)
 
-    gradient = jax.grad(objective, has_aux=True)
-    state = {name: collection for name, collection in variables.items() if name != "params"}
+    params, gradient = variables["params"], jax.grad(objective, has_aux=True)
     if config.microbatches == 1:
-        gradients, (state, metrics) = gradient(params, state, batch, key)
-        return gradients, {"params": params, **state}, metrics
+        gradients, (updated, metrics) = gradient(params, batch, key, None)
+        return gradients, variables | updated, metrics
 
     def accumulate(carry: PyTree[Array], part: tuple[Batch, PRNGKeyArray]) -> tuple[PyTree[Array], Statistics]:
-        total, state = carry
-        gradients, (state, metrics) = gradient(params, state, jax.tree.map(split_rows, part[0]), part[1])
-        return (optax.tree.add(total, gradients), state), metrics
+        """Each microbatch starts from the step's "state". The last has seen the whole step's counts, and its stays."""
+        total, updated = carry
+        rows = jax.tree.map(split_rows, part[0])
+        gradients, (updated, metrics) = gradient(params, rows, part[1], updated.get("counts", {}))
+        return (optax.tree.add(total, gradients), updated), metrics
 
     # Microbatch i takes every n-th row from row i, so that no row changes device.
     parts = jax.tree.map(lambda x: x.reshape(-1, config.microbatches, *x.shape[1:]).swapaxes(0, 1), batch)
     keys = jax.random.split(key, config.microbatches)
-    (gradients, state), metrics = jax.lax.scan(accumulate, (optax.tree.zeros_like(params), state), (parts, keys))
-    return gradients, {"params": params, **state}, {name: value.sum(axis=0) for name, value in metrics.items()}
+    _, (like, _) = jax.eval_shape(objective, params, jax.tree.map(lambda x: x[0], parts), key, {})
+    (gradients, updated), metrics = jax.lax.scan(accumulate, optax.tree.zeros_like((params, like)), (parts, keys))
+    updated.pop("counts", None)
+    return gradients, variables | updated, {name: _over_microbatches(name, metrics[name]) for name in metrics}
 
 
-def fresh_variables(config: Config, seed: Int[ArrayLike, ""]) -> Variables:
-    return nn.unbox(config.model.init(jax.random.fold_in(jax.random.key(seed), 0)))
+_RESERVED = "The names step, time, tokens and train/loss are Octavo's own. Give your statistic another."
 
 
-def new_state(config: Config, variables: Variables) -> TrainState:
-    optimizer = make_optimizer(config.optimizer, config.steps).init(variables["params"])
-    return TrainState(jnp.zeros((), jnp.int32), variables, optimizer)
-
-
-def abstract_state(config: Config, mesh: Mesh | AbstractMesh) -> TrainState:
-    """The state's shapes and shardings. An optimizer moment lives where its parameter does."""
-    variables = abstract_variables(config.model, mesh)
-    params = dict(jax.tree.leaves_with_path(variables["params"]))
-
-    def place(path: tuple[object, ...], array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        owners = [params[path[start:]] for start in range(len(path)) if path[start:] in params]
-        return placed(array, mesh, owners[0].sharding.spec if owners else P())
-
-    state = jax.eval_shape(lambda variables: new_state(config, variables), variables)
-    return jax.tree.map_with_path(place, state)._replace(variables=variables)
-
-
-def initial_state(config: Config, mesh: Mesh) -> TrainState:
-    """A fresh state, of which each device makes only its own part."""
-
-    def make(seed: Int[Array, ""]) -> TrainState:
-        return new_state(config, fresh_variables(config, seed))
-
-    return batch_jit(make, out_shardings=shardings(abstract_state(config, mesh)))(np.uint32(config.seed))
+def _over_microbatches(name: str, values: Float[Array, "microbatches *shape"]) -> Float[Array, "*shape"]:
+    if isinstance(name, StepTotal):
+        return values[-1]
+    return values.max(axis=0) if isinstance(name, Maximum) else values.sum(axis=0)

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from lm_core.data.spelling import label
 from lm_core.errors import UserError, require
 from lm_core.inference.trained import Trained
 from lm_core.model import ModelConfig
 from lm_core.settings import Settings
+from lm_core.statistics import layer_number
 from moe_lm.analysis.excerpts import excerpt
 from moe_lm.analysis.page import render_page
 from moe_lm.analysis.routes import Domain, collect_routes, middle_windows, spread_windows
@@ -34,10 +35,13 @@ class ReportOptions(Settings):
         require(self.max_tokens > 1, f"max_tokens must be at least 2, not {self.max_tokens}.")
 
     def shown_layers(self, config: ModelConfig) -> list[int]:
-        count = _with_experts(config).num_layers
-        chosen = range(count) if self.layers == "all" else self.layers or (0, (count - 1) // 2, count - 1)
+        sparse, count = _sparse_layers(config)[0], cast(TransformerConfig, config).num_layers
+        chosen = (
+            sparse if self.layers == "all" else self.layers or (sparse[0], sparse[(len(sparse) - 1) // 2], sparse[-1])
+        )
         for layer in chosen:
             require(-count <= layer < count, f"This model has no layer {layer}. Choose from 0 to {count - 1}.")
+            require(layer % count in sparse, f"Layer {layer} is dense, so it has no routing. Choose from {sparse}.")
         return sorted({layer % count for layer in chosen})
 
 
@@ -60,7 +64,8 @@ def report_routing(
     options: ReportOptions,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> RoutingReport:
-    config, tokenizer, shown = _with_experts(model.config), model.tokenizer, options.shown_layers(model.config)
+    tokenizer, shown = model.tokenizer, options.shown_layers(model.config)
+    layers, num_experts = _sparse_layers(model.config)
     max_tokens, excerpt_tokens, batch_size = options.max_tokens, options.excerpt_tokens, options.batch_size
     starts = {name: spread_windows(domain.split, model.seq_len, max_tokens) for name, domain in domains.items()}
     done = 0
@@ -72,18 +77,27 @@ def report_routing(
     routes, excerpts, sizes = {}, {}, {}
     for name, domain in domains.items():
         sample = collect_routes(model, domain, starts[name], batch_size, on_windows)
-        require(sample.experts.max() < config.num_experts, "The router chose an expert that the model does not have.")
+        require(sample.experts.max() < num_experts, "The router chose an expert that the model does not have.")
         routes[name] = sample.select((sample.tokens != tokenizer.end_id).nonzero()[0][:max_tokens])
         middle = collect_routes(model, domain, middle_windows(domain.split, model.seq_len, excerpt_tokens), batch_size)
-        excerpts[name] = excerpt(middle.select(slice(excerpt_tokens + 1)), tokenizer, shown) if excerpt_tokens else []
+        quoted, columns = middle.select(slice(excerpt_tokens + 1)), [layers.index(layer) for layer in shown]
+        excerpts[name] = excerpt(quoted, tokenizer, columns) if excerpt_tokens else []
         available = len(domain.split.stream) - domain.split.documents
         sizes[name] = {"tokens": len(routes[name].tokens), "available_tokens": available, "id": domain.id}
-    figures = routing_figures(routes, config.num_experts, functools.cache(functools.partial(label, tokenizer)))
+    figures = routing_figures(routes, num_experts, functools.cache(functools.partial(label, tokenizer)), layers)
     return RoutingReport({"domains": sizes, **figures}, shown, excerpts)
 
 
-def _with_experts(config: ModelConfig) -> TransformerConfig:
-    if isinstance(config, TransformerConfig) and config.num_experts > 1:
-        return config
-    kind = "a dense transformer" if isinstance(config, TransformerConfig) else "not a transformer"
-    raise UserError(f"This model is {kind}, so it has no routing. Pass one trained with model.num_experts above 1.")
+def _sparse_layers(config: ModelConfig) -> tuple[list[int], int]:
+    """Their numbers, and how many experts each has."""
+    stacks = {layer_number(path[0]): config.declared.parameters[path][0] for path in config.declared.paths("expert")}
+    if not isinstance(config, TransformerConfig) or not stacks:
+        kind = "a dense transformer" if isinstance(config, TransformerConfig) else "not a transformer"
+        raise UserError(f"This model is {kind}, so it has no routing. Pass one trained with model.num_experts above 1.")
+    counts = sorted({len(stack) for stack in stacks.values()})
+    require(
+        len(counts) == 1,
+        f"The routing report needs the same number of experts in every sparse layer, and these have {counts}. "
+        "Model.inspect has the routes of any model.",
+    )
+    return sorted(stacks), counts[0]

@@ -1,24 +1,21 @@
 """Runs text through a model, and keeps where each token went."""
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from lm_core.backend.compiler import batch_jit
-from lm_core.data.batches import PADDING, Layout, Windows, scoring_windows
+from lm_core.data.batches import PADDING, Batch, Windows, scoring_windows
 from lm_core.data.store import Split
-from lm_core.inference.forward import rows_per_batch
+from lm_core.errors import require
+from lm_core.inference.forward import forward_batches
 from lm_core.inference.trained import Trained
-from lm_core.mesh import fetch, load_rows
-from lm_core.model import NO_DOMAIN, Mode, Variables
-from moe_lm.config import TransformerConfig
+from lm_core.model import NO_DOMAIN, Output
+from lm_core.statistics import in_order
 
 
 class Domain(NamedTuple):
@@ -69,31 +66,29 @@ def collect_routes(
     """The routes of these windows. The token between two documents appears as the end token."""
     # Scoring never feeds in the last token of running text, since nothing is predicted from it. Here it counts.
     split, layout = dataclasses.replace(domain.split, tokens=len(domain.split.stream)), model.layout
+
+    def read(rows: Int[np.ndarray, " rows"]) -> Windows:
+        return scoring_windows(split, layout, starts[rows], domain.id)
+
+    parts, done = [], 0
     # Whatever the number of windows, a batch has one shape, so that all domains share one compilation.
-    rows = rows_per_batch(model, model.seq_len, sys.maxsize, batch_size)
-
-    def route(batch: Int[np.ndarray, " batch"]) -> tuple[Routes, int]:
-        padded = np.pad(batch, (0, rows - len(batch)), constant_values=split.tokens)
-        windows = load_rows(lambda mine: scoring_windows(split, layout, padded[mine], domain.id), rows, model.mesh)
-        with jax.set_mesh(model.mesh):
-            routes, is_real = fetch(_route(model.config, layout, model.variables, windows))
-        return routes.select(is_real), len(batch)
-
-    parts = []
-    for routes, count in map(route, np.split(starts, range(rows, len(starts), rows))):
-        parts.append(routes)
-        on_windows(count)
+    batches = forward_batches(model, _measure, read, len(starts), batch_size=batch_size, shaped_for=sys.maxsize)
+    for experts, weights, is_inside in batches:
+        tokens = read(np.arange(done, done := done + len(experts))).tokens
+        follows = is_inside & (np.roll(tokens[:, :-1], 1, axis=1) != layout.end_id)
+        parts.append(
+            Routes(np.asarray(tokens[:, :-1]), follows, experts, weights).select(np.asarray(tokens[:, 1:]) != PADDING)
+        )
+        on_windows(len(experts))
     return Routes.join(parts)
 
 
-@functools.partial(batch_jit, static_argnums=(0, 1))
-def _route(
-    config: TransformerConfig, layout: Layout, variables: Variables, windows: Windows
-) -> tuple[Routes, jax.Array]:
-    inputs, tokens = layout.batch(windows).inputs, jnp.asarray(windows.tokens)
-    _, sown = config.build().apply(variables, inputs, Mode(), mutable=["routes"])
-    layers = [sown["routes"][f"layer_{layer}"]["experts"]["routing"][0] for layer in range(config.num_layers)]
-    follows = (inputs.positions > 0) & (jnp.roll(tokens[:, :-1], 1, axis=1) != layout.end_id)
-    experts = jnp.stack([routing.experts for routing in layers], axis=2).astype(np.min_scalar_type(config.num_experts))
-    weights = jnp.stack([routing.weights for routing in layers], axis=2).astype(jnp.float16)
-    return Routes(tokens[:, :-1], follows, experts, weights), tokens[:, 1:] != PADDING  # type: ignore[arg-type]
+def _measure(output: Output, batch: Batch) -> tuple[Array, Array, Array]:
+    numbers, routes = zip(*in_order(output.intermediates.get("routes", {"none": None})), strict=True)
+    require(
+        len(set(numbers)) == len(numbers) and len({route and route[0].shape for route in routes} - {None}) == 1,
+        "The routing report needs one router in each sparse layer, and the same top_k in all. Model.inspect has the "
+        "routes of any model.",
+    )
+    experts, weights = (jnp.stack(layers, axis=2) for layers in zip(*routes, strict=True))
+    return experts.astype(jnp.uint16), weights.astype(jnp.float16), batch.inputs.positions > 0

@@ -15,7 +15,7 @@ def rotate(
     frequencies = (base ** -(np.arange(half) / half)).astype(np.float32)
     angles = positions[:, :, None, None] * frequencies[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    # The barrier keeps the compiler from computing every sine again for each head.
+    # The barrier keeps any compiler from computing every sine again for each head.
     cos, sin = jax.lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)))
     partners = jnp.flip(x.reshape(*x.shape[:-1], 2, half), axis=-2).reshape(x.shape)
     return (x * cos + partners * sin).astype(x.dtype)

@@ -1,1 +1,5 @@
-"""The expert layer, and how tokens reach their experts: dispatch, the exchange between devices, and kernels."""
+"""The experts: the formula that you can replace, and the layer that mixes them."""
+
+from moe_lm.experts.interface import Expert, SwiGLU
+
+__all__ = ["Expert", "SwiGLU"]

@@ -19,7 +19,10 @@ from lm_core.errors import UserError, require
 from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch
 from lm_core.model import ModelConfig
+from moe_lm.attention import Attention
+from moe_lm.block import Block
 from moe_lm.config import TransformerConfig
+from moe_lm.experts import SwiGLU
 from moe_lm.huggingface.settings import write_settings
 from moe_lm.huggingface.tensors import INDEX
 from moe_lm.huggingface.weights import tensor_names
@@ -40,6 +43,13 @@ def require_expressible(config: ModelConfig) -> TransformerConfig:
         f"Mixtral cannot express the router {type(config.router).__name__}: transformers would route by top-k and "
         "compute another model. To share this one, copy its run folder and its config file.",
     )
+    for name, stock in (("block", Block), ("attention", Attention), ("expert", SwiGLU)):
+        require(
+            (kind := type(getattr(config, name))) is stock,
+            f"Mixtral cannot express model.{name}={kind.__name__}. "
+            "To share this model, copy its run folder and its config file.",
+        )
+    require(not config.overrides, "Mixtral cannot express model.overrides. To share this model, copy its run folder.")
     require(
         not config.shared_expert_dim,
         "Mixtral cannot express model.shared_expert_dim. To share this model, copy its run folder.",
@@ -55,7 +65,7 @@ def require_free(out: Path) -> None:
 def write_folder(model: Trained, out: Path, dtype: str | None = None, max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
     """In `dtype`; by default in the one that the model's matrices are held in. Every host calls it, and one writes."""
     config = require_expressible(model.config)
-    require(not model.offloaded, "A model with an expert cache can only sample. Load it without expert_cache.")
+    require(not model.offloaded, "A model with an expert cache cannot be exported. Load it without expert_cache.")
     held = model.variables["params"]["layer_0"]["experts"]["up"].dtype.name
     config = dataclasses.replace(config, dtype=dtype or held)  # type: ignore[arg-type]
     shards = _shards(model, config, max_shard_bytes)

@@ -49,12 +49,30 @@ def causal_attention(
     """
     length = positions.shape[1]
     block, attend_block = block_length(length), jax.checkpoint(attend) if length > LONG else attend
-    reach = jnp.minimum(positions, window - 1)
     keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     starts, outputs = range(0, length, block), []
     for start, block_queries in zip(starts, jnp.split(queries, list(starts[1:]), axis=1), strict=True):
         first, end = max(0, start - window + 1), min(length, start + block)
-        distance = (jnp.arange(start, end)[:, None] - jnp.arange(first, end)[None])[None]
-        visible = (distance >= 0) & (distance <= reach[:, start:end, None])
+        visible = _visible(positions, window, range(start, end), range(first, end))
         outputs.append(attend_block(block_queries, keys[:, :, first:end], values[:, :, first:end], visible))
     return jnp.concatenate(outputs, axis=1)
+
+
+def attention_logits(
+    queries: Float[Array, "batch length heads size"],
+    keys: Float[Array, "batch length kv_heads size"],
+    positions: Int[Array, "batch length"],
+    window: int,
+) -> Float[Array, "batch heads length length"]:
+    """All of them at once, which no kernel holds."""
+    keys = jnp.repeat(keys, queries.shape[2] // keys.shape[2], axis=2)
+    logits = contract("bqhd,bkhd->bhqk", queries, keys) * queries.shape[3] ** -0.5
+    everything = range(positions.shape[1])
+    return jnp.where(_visible(positions, window, everything, everything)[:, None], logits, -jnp.inf)
+
+
+def _visible(
+    positions: Int[Array, "batch length"], window: int, queries: range, keys: range
+) -> Bool[Array, "batch queries keys"]:
+    distance = (jnp.arange(queries.start, queries.stop)[:, None] - jnp.arange(keys.start, keys.stop)[None])[None]
+    return (distance >= 0) & (distance <= jnp.minimum(positions, window - 1)[:, queries.start : queries.stop, None])

@@ -1,7 +1,9 @@
 """The start-up check: an accelerator's kernels against plain float32 code, on the device that will run them."""
 
 import functools
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from lm_core.errors import UserError, require
-from moe_lm.config import TransformerConfig
-from moe_lm.experts.swiglu import Experts, swiglu
 from moe_lm.kernels.attention import causal_attention
 from moe_lm.kernels.choice import attention_kernel, expert_kernel, platform
 from moe_lm.kernels.dispatch import dispatch
+from moe_lm.kernels.experts import Experts
 from moe_lm.kernels.flash import MIN_LENGTH
+from moe_lm.sizes import Sizes
 
 LARGEST = 2048
 """Widths and lengths are the model's own up to here, where the TPU's kernels have reached their largest tiles."""
@@ -24,11 +26,13 @@ OVERRIDE = 'Set model.kernel to "cpu", which runs anywhere: --config.model.kerne
 
 
 @functools.cache
-def check(config: TransformerConfig, seq_len: int) -> dict[str, float]:
+def check_kernels(config: Sizes, formula: Any, seq_len: int) -> dict[str, float]:
     """Each kernel's worst error, in results and gradients. Raises `UserError` if one is wrong or cannot run."""
+    if platform(config) == "cpu":  # The tests cover its kernels.
+        return {}
     cases: dict[str, Callable[[], float]] = {}
     if config.num_experts > 1:
-        cases["grouped matmul"] = functools.partial(_experts_error, config)
+        cases["grouped matmul"] = functools.partial(_experts_error, config, formula)
     if attention_kernel(config) is not causal_attention:
         cases["attention"] = functools.partial(_attention_error, config, seq_len)
     errors = {}
@@ -50,15 +54,16 @@ def plain_loop(
 ) -> Float[Array, "tokens dim"]:
     """Every expert computes every token, and those that were not chosen get the weight 0."""
     y = jnp.zeros_like(x)
-    for index, expert in enumerate(zip(*experts, strict=True)):
-        y += jnp.where(choices == index, weights, 0).sum(axis=1, keepdims=True) * swiglu(x, Experts(*expert))
+    for index in range(len(experts.down)):
+        expert = jax.tree.map(operator.itemgetter(index), experts)
+        y += jnp.where(choices == index, weights, 0).sum(axis=1, keepdims=True) * expert(x)
     return y
 
 
-def _experts_error(config: TransformerConfig) -> float:
+def _experts_error(config: Sizes, formula: Any) -> float:
     rng, dim, hidden = np.random.default_rng(0), min(config.dim, LARGEST), min(config.expert_dim, LARGEST)
-    shapes = (4, hidden, dim), (4, hidden, dim), (4, dim, hidden)
-    experts = Experts._make(_normal(rng, shape) * shape[2] ** -0.5 for shape in shapes)
+    shapes = [(4, hidden, dim)] * (len(formula.matrices) - 1) + [(4, dim, hidden)]
+    experts = Experts.of(formula, [_normal(rng, shape) * shape[2] ** -0.5 for shape in shapes])
     # Expert 0 is crowded and expert 2 idle. Expert 4 is on another device.
     choices = np.argsort(rng.normal(size=(LARGEST, 5)) - np.array([2, 0, -99, 0, 0]))[:, :2].astype(np.int32)
     weights = rng.uniform(0.5, 1, choices.shape).astype(np.float32)
@@ -73,7 +78,7 @@ def _experts_error(config: TransformerConfig) -> float:
     return _worst_error(ours, plain, (_normal(rng, (LARGEST, dim)), experts), cases)
 
 
-def _attention_error(config: TransformerConfig, seq_len: int) -> float:
+def _attention_error(config: Sizes, seq_len: int) -> float:
     length = min(max(seq_len, MIN_LENGTH), LARGEST)
     window = length // 2 if (config.sliding_window or seq_len) < seq_len else length
     rng, group = np.random.default_rng(0), config.num_heads // config.num_kv_heads
@@ -82,8 +87,8 @@ def _attention_error(config: TransformerConfig, seq_len: int) -> float:
     packed = whole % np.array([[length // 3 + 1], [length - length // 5]], np.int32)
 
     def ours(queries: Array, keys: Array, values: Array, positions: Array) -> Array:
-        narrowed = (x.astype(config.compute_dtype) for x in (queries, keys, values))
-        return attention_kernel(config)(*narrowed, positions, window)
+        rounded = (x.astype(config.compute_dtype) for x in (queries, keys, values))
+        return attention_kernel(config)(*rounded, positions, window)
 
     return _worst_error(ours, functools.partial(causal_attention, window=window), qkv, [(whole,), (packed,)])
 

@@ -5,28 +5,31 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
-from moe_lm.config import TransformerConfig
 from moe_lm.kernels import cpu, flash, gpu
 from moe_lm.kernels.attention import causal_attention
 from moe_lm.kernels.dispatch import Kernel
+from moe_lm.kernels.exchange import run_experts
+from moe_lm.kernels.experts import Experts
+from moe_lm.kernels.few import has_few_choices, run_one_by_one
+from moe_lm.sizes import Sizes
 
 
-def platform(config: TransformerConfig) -> str:
+def platform(config: Sizes) -> str:
     chosen = jax.default_backend() if config.kernel == "auto" else config.kernel
     return chosen if chosen in ("gpu", "tpu") else "cpu"
 
 
-def expert_kernel(config: TransformerConfig) -> Kernel:
+def expert_kernel(config: Sizes) -> Kernel:
     if platform(config) == "tpu" and config.compute_dtype != jnp.float16:  # Megablox has no float16.
-        from moe_lm.experts import tpu  # Pallas is slow to import.
+        from moe_lm.kernels import tpu  # Pallas is slow to import.
 
-        return tpu.grouped_swiglu
-    return cpu.grouped_swiglu if platform(config) == "cpu" else gpu.grouped_swiglu
+        return tpu.grouped_experts
+    return cpu.grouped_experts if platform(config) == "cpu" else gpu.grouped_experts
 
 
-def attention_kernel(config: TransformerConfig) -> Callable[..., Array]:
+def attention_kernel(config: Sizes) -> Callable[..., Array]:
     """Flash attention works in half precision, so a float32 model keeps the plain path and its exact results."""
     if platform(config) == "tpu" and config.compute_dtype == jnp.bfloat16:
         return functools.partial(flash.flash_attention, kernel=flash.splash)
@@ -41,9 +44,14 @@ def _largest_cudnn_head() -> int:
     return 128 if device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8 else 0
 
 
-def check_kernels(config: TransformerConfig, seq_len: int) -> None:
-    """The CPU's kernels are covered by the tests, and need no check at start-up."""
-    if platform(config) != "cpu":
-        from moe_lm.kernels.check import check
-
-        check(config, seq_len)
+def mix_experts(
+    config: Sizes,
+    x: Float[Array, "batch length dim"],
+    choices: Int[Array, "batch length k"],
+    weights: Float[Array, "batch length k"],
+    experts: Experts,
+) -> Float[Array, "batch length dim"]:
+    """The weighted sum of each token's experts. Negative choices are padding."""
+    if has_few_choices(choices, config.num_experts):
+        return run_one_by_one(x, choices, weights, experts)
+    return run_experts(x, choices, weights, experts, expert_kernel(config))

@@ -10,15 +10,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PyTree
 
 from lm_core.backend.precision import contract, sum_of_outer_products
-from moe_lm.experts.swiglu import Experts, activate
 from moe_lm.kernels.dispatch import Groups
+from moe_lm.kernels.experts import Experts
 from moe_lm.kernels.tiles import Tile, Tiles, cut, for_each_tile, pad_groups, tile_heights
 
 
-def grouped_swiglu(
+def grouped_experts(
     x: Float[Array, "tokens dim"], weights: Float[Array, "tokens k"], experts: Experts, groups: Groups, mean_load: int
 ) -> Float[Array, "tokens dim"]:
-    heights = tile_heights(mean_load, experts.gate[0].size)
+    heights = tile_heights(mean_load, experts.down[0].size)
     groups, is_real = pad_groups(groups, heights.step)
     tokens, row_weights = groups.choices // weights.shape[1], jnp.where(is_real, weights.ravel()[groups.choices], 0)
     return _tiled(x.astype(jnp.float32), row_weights, experts, tokens, cut(groups, heights), heights, x.dtype)
@@ -34,13 +34,13 @@ def _forward(
     dtype: DTypeLike,
 ) -> tuple[Float[Array, "tokens dim"], PyTree[Array]]:
     def visit(tile: Tile, carry: PyTree[Array]) -> PyTree[Array]:
-        (y, kept), (gate_and_up, down) = carry, _matrices(experts, tile)
+        (y, kept), (up, down) = carry, _matrices(experts, tile)
         x_tile = _gather(x, tile.read(tokens)).astype(dtype)
-        hidden = jnp.split(contract("rd,hd->rh", x_tile, gate_and_up), 2, axis=1)
-        y_tile = contract("rh,dh->rd", (activate(*hidden) * tile.read(weights)[:, None]).astype(dtype), down)
+        hidden = jnp.split(contract("rd,hd->rh", x_tile, up), len(kept), axis=1)
+        y_tile = contract("rh,dh->rd", (experts.activate(*hidden) * tile.read(weights)[:, None]).astype(dtype), down)
         return _add(y, tile.read(tokens), y_tile), jax.tree.map(tile.write, kept, hidden)
 
-    kept = [jax.ShapeDtypeStruct((len(tokens), experts.gate.shape[1]), x.dtype)] * 2
+    kept = [jax.ShapeDtypeStruct((len(tokens), experts.down.shape[2]), x.dtype)] * len(experts.up)
     y, kept = for_each_tile(tiles, heights, visit, _zeros_like((x, kept), after=x))
     return y, (x, weights, experts, tokens, tiles, kept)
 
@@ -49,19 +49,19 @@ def _backward(heights: range, dtype: DTypeLike, saved: PyTree[Array], dy: Float[
     x, weights, experts, tokens, tiles, kept = saved
 
     def visit(tile: Tile, carry: PyTree[Array]) -> PyTree[Array]:
-        (dx, dweights, dexperts), (gate_and_up, down) = carry, _matrices(experts, tile)
+        (dx, dweights, dexperts), (up, down) = carry, _matrices(experts, tile)
         x_tile, dy_tile = (_gather(array, tile.read(tokens)) for array in (x, dy))
         weight = tile.read(weights)[:, None]
 
-        active, pull_back = jax.vjp(activate, *map(tile.read, kept))
+        active, pull_back = jax.vjp(experts.activate, *map(tile.read, kept))
         dactive = contract("rd,dh->rh", dy_tile.astype(dtype), down)
         dhidden = jnp.concatenate(pull_back(dactive * weight), axis=1).astype(dtype)
-        dgate, dup = jnp.split(sum_of_outer_products(dhidden, x_tile), 2)
-        dexpert = Experts(dgate, dup, sum_of_outer_products((dy_tile * weight).astype(dtype), active))
+        dup = tuple(jnp.split(sum_of_outer_products(dhidden, x_tile), len(kept)))
+        dexpert = experts.replace(up=dup, down=sum_of_outer_products((dy_tile * weight).astype(dtype), active))
         if tile.height == heights[-1]:  # No other tile can be its expert's second.
             dexpert = jax.tree.map(lambda part, stack: part + tile.read_expert(stack), dexpert, dexperts)
         return (
-            _add(dx, tile.read(tokens), contract("rh,hd->rd", dhidden, gate_and_up)),
+            _add(dx, tile.read(tokens), contract("rh,hd->rd", dhidden, up)),
             tile.write(dweights, jnp.sum(active * dactive, axis=1)),
             jax.tree.map(tile.write_expert, dexperts, dexpert),
         )
@@ -73,10 +73,10 @@ _tiled = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argn
 _tiled.defvjp(_forward, _backward)
 
 
-def _matrices(experts: Experts, tile: Tile) -> tuple[Float[Array, "both dim"], Float[Array, "dim hidden"]]:
-    """A slice of a stack is a copy anyway, so `gate` and `up` can become one matrix for free."""
-    gate, up, down = map(tile.read_expert, experts)
-    return jnp.concatenate([gate, up]), down
+def _matrices(experts: Experts, tile: Tile) -> tuple[Float[Array, "all_hidden dim"], Float[Array, "dim hidden"]]:
+    """A slice of a stack is a copy anyway, so the upward matrices can become one for free."""
+    expert = jax.tree.map(tile.read_expert, experts)
+    return jnp.concatenate(expert.up), expert.down
 
 
 def _gather(x: Float[Array, "tokens dim"], tokens: Int[Array, " rows"]) -> Float[Array, "rows dim"]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_lm.experts.swiglu import Experts
+from moe_lm.kernels.experts import Experts
 
 
 class Groups(NamedTuple):
@@ -21,8 +21,8 @@ Kernel = Callable[
 ]
 """The weighted sum of each token's experts, given the groups and their size under even routing."""
 
-GroupedSwiglu = Callable[[Float[Array, "rows dim"], Experts, Int[Array, " experts"], int], Float[Array, "rows dim"]]
-"""`swiglu` on rows sorted by expert. The results and gradients of rows past the last group may hold anything."""
+GroupedMatmuls = Callable[[Float[Array, "rows dim"], Experts, Int[Array, " experts"], int], Float[Array, "rows dim"]]
+"""The experts on rows sorted by expert. The results and gradients of rows past the last group may hold anything."""
 
 
 def dispatch(
@@ -37,7 +37,7 @@ def dispatch(
 
     `all_experts` counts those on other devices too.
     """
-    (tokens, k), num_experts = choices.shape, len(experts.gate)
+    (tokens, k), num_experts = choices.shape, len(experts.down)
     group = jnp.where((choices >= 0) & (choices < num_experts), choices, num_experts).ravel()
     sizes = jnp.sum(group[None] == jnp.arange(num_experts)[:, None], axis=1)  # `bincount` is a slow scatter.
     rows = tokens * min(k, num_experts)  # Room for the worst routing, so that no token is ever dropped.
@@ -51,7 +51,7 @@ def _argsort(keys: Int[Array, " count"], below: int) -> Int[Array, " count"]:
     return jnp.sort(keys * count + jnp.arange(count), stable=False) % count if below * count < 2**31 else keys.argsort()
 
 
-def on_sorted_rows(grouped_swiglu: GroupedSwiglu) -> Kernel:
+def on_sorted_rows(grouped_experts: GroupedMatmuls) -> Kernel:
     """The kernel that copies each token to a row of each of its groups, and gathers the results back."""
 
     def kernel(x: Array, weights: Array, experts: Experts, groups: Groups, mean_load: int) -> Array:
@@ -59,7 +59,7 @@ def on_sorted_rows(grouped_swiglu: GroupedSwiglu) -> Kernel:
         used_rows = jnp.where(jnp.arange(rows) < groups.sizes.sum(), jnp.arange(rows), rows)
         row_of_choice = jnp.full(tokens * k, rows).at[groups.choices].set(used_rows, unique_indices=True)
         sorted_x = _permute(jnp.repeat(x, k, axis=0), groups.choices, row_of_choice)
-        y = _permute(grouped_swiglu(sorted_x, experts, groups.sizes, mean_load), row_of_choice, groups.choices)
+        y = _permute(grouped_experts(sorted_x, experts, groups.sizes, mean_load), row_of_choice, groups.choices)
         return jnp.sum(y.reshape(tokens, k, -1) * weights[:, :, None], axis=1)
 
     return kernel

@@ -14,11 +14,17 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from lm_core.mesh import ROWS, axis_size, on_each_device
-from moe_lm.experts.swiglu import Experts
 from moe_lm.kernels.dispatch import Kernel, dispatch
+from moe_lm.kernels.experts import Experts
 
-SPLITS = Experts._make([P("expert", "fsdp", None), P("expert", "fsdp", None), P("expert", None, "fsdp")])
-"""How a stack of experts is split."""
+
+def splits(matrices: int) -> list[P]:
+    """How each matrix of a stack of experts is split."""
+    return [P("expert", "fsdp", None)] * (matrices - 1) + [P("expert", None, "fsdp")]
+
+
+def _specs(experts: Experts) -> Experts:
+    return Experts.of(experts.formula, splits(len(experts.up) + 1))
 
 
 @functools.partial(jax.jit, static_argnames="kernel")
@@ -30,7 +36,7 @@ def run_experts(
     kernel: Kernel,
 ) -> Float[Array, "batch length dim"]:
     local = functools.partial(_run_local_experts, kernel=kernel)
-    return on_each_device(local, ROWS, ROWS, ROWS, SPLITS)(x, choices, weights, experts)
+    return on_each_device(local, ROWS, ROWS, ROWS, _specs(experts))(x, choices, weights, experts)
 
 
 def _run_local_experts(
@@ -40,15 +46,16 @@ def _run_local_experts(
     experts: Experts,
     kernel: Kernel,
 ) -> Float[Array, "batch length dim"]:
-    shape, num_experts = x.shape, len(experts.gate)
+    shape, num_experts = x.shape, len(experts.down)
     x, choices, weights = (array.reshape(-1, array.shape[-1]) for array in (x, choices, weights))
     routes = [axis for axis in ("fsdp", "expert") if axis_size(axis) > 1]
-    if "fsdp" in routes and x.size * axis_size("expert") > experts.gate.size:
+    if "fsdp" in routes and x.size * axis_size("expert") > experts.down.size:
         routes.remove("fsdp")
-        experts = Experts._make(
-            jax.lax.all_gather(matrices.astype(x.dtype), "fsdp", axis=tuple(split).index("fsdp"), tiled=True)
-            for matrices, split in zip(experts, SPLITS, strict=True)
-        )
+
+        def gather(stack: Array, split: P) -> Array:
+            return jax.lax.all_gather(stack.astype(x.dtype), "fsdp", axis=tuple(split).index("fsdp"), tiled=True)
+
+        experts = jax.tree.map(gather, experts, _specs(experts))
     if not routes:
         return dispatch(x, choices, weights, experts, kernel).reshape(shape)
 

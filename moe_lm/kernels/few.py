@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from lm_core.backend import cpu
-from moe_lm.experts.swiglu import Experts, swiglu
+from moe_lm.kernels.experts import Experts
 
 MAX_CHOICES_PER_EXPERT = 8
 
@@ -25,8 +25,8 @@ def run_one_by_one(
     choices, weights = choices.ravel(), weights.ravel()
 
     def contribution(choice: Int[Array, ""] | int) -> Float[Array, " dim"]:
-        expert = Experts._make(stack[choices[choice]] for stack in experts)
-        return weights[choice] * swiglu(rows[choice // k], expert)
+        expert = jax.tree.map(lambda stack: stack[choices[choice]], experts)
+        return weights[choice] * expert(rows[choice // k])
 
     if len(rows) == 1:
         return jnp.stack([contribution(choice) for choice in range(k)]).sum(axis=0).reshape(x.shape)

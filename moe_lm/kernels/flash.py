@@ -1,6 +1,6 @@
 """Flash attention, which never holds all the scores: cuDNN's on a GPU, and JAX's splash attention on a TPU.
 
-Both compute what `plain.causal_attention` does.
+Both compute what `attention.causal_attention` does.
 """
 
 import functools

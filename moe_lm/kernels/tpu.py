@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jaxtyping import Array, Float, Int
 
-from moe_lm.experts.swiglu import Experts, narrow, widen
 from moe_lm.kernels.dispatch import on_sorted_rows
+from moe_lm.kernels.experts import Experts
 
 LANES = 128
 """Every side of a tile is a multiple of this."""
@@ -22,7 +22,7 @@ TILE_BYTES = 2048
 
 
 @on_sorted_rows
-def grouped_swiglu(
+def grouped_experts(
     x: Float[Array, "rows dim"], experts: Experts, sizes: Int[Array, " experts"], mean_load: int
 ) -> Float[Array, "rows dim"]:
     # Experts that share a tile each compute all of it, so it stays below the mean load. It must not be too small
@@ -32,9 +32,9 @@ def grouped_swiglu(
     def matmul(x: Array, weights: Array) -> Array:
         return _grouped_matmul(x, weights, sizes, tile)
 
-    hidden = widen(jnp.pad(x, ((0, -len(x) % tile), (0, 0))), experts, matmul)
+    hidden = experts.project_up(jnp.pad(x, ((0, -len(x) % tile), (0, 0))), matmul)
     # The backward pass applies the activation again, so that it keeps two wide arrays and not five.
-    return jax.checkpoint(functools.partial(narrow, matmul=matmul))(hidden, experts)[: len(x)]
+    return jax.checkpoint(functools.partial(Experts.project_down, matmul=matmul))(experts, hidden)[: len(x)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))

@@ -9,18 +9,18 @@ import jax
 
 from moe_lm.offloading.store import ExpertStore
 
-Weights = tuple[jax.Array, ...]
+FlatMatrices = tuple[jax.Array, ...]
 
 
 class ExpertCache:
     def __init__(self, store: ExpertStore, size: int) -> None:
         self.store, self.size = store, size
-        self.held: list[OrderedDict[int, Weights]] = [OrderedDict() for _ in store.layers]
-        self.ahead: dict[tuple[int, int], Future[Weights]] = {}
+        self.held: list[OrderedDict[int, FlatMatrices]] = [OrderedDict() for _ in store.layers]
+        self.ahead: dict[tuple[int, int], Future[FlatMatrices]] = {}
         self.fetcher = ThreadPoolExecutor(1)
         self.hits = self.misses = self.prefetched = 0
 
-    def visit(self, layer: int, experts: list[int]) -> Iterator[tuple[int, Weights]]:
+    def visit(self, layer: int, experts: list[int]) -> Iterator[tuple[int, FlatMatrices]]:
         """Each expert with its weights. Those at hand come first, so that none is evicted just before its turn."""
         held = self.held[layer]
         for wrong in [key for key in self.ahead if key[0] == layer and key[1] not in experts]:

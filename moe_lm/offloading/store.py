@@ -14,7 +14,6 @@ from jax.sharding import Sharding
 
 from lm_core.errors import UserError
 from lm_core.storage.paths import cache_folder
-from moe_lm.experts.swiglu import Experts
 from moe_lm.huggingface.tensors import ALIGNMENT, Tensor
 
 HUGE_PAGE = 2**21
@@ -22,7 +21,7 @@ HUGE_PAGE = 2**21
 
 class ExpertStore:
     def __init__(self, layers: list[list[tuple[Tensor, ...]]], sharding: Sharding) -> None:
-        """`layers[layer][expert]` is where that expert's gate, up and down matrices lie."""
+        """`layers[layer][expert]` is where that expert's matrices lie."""
         self.layers, self.sharding = layers, sharding
         self.files = {}
         for path in {tensor.file for layer in layers for expert in layer for tensor in expert}:
@@ -32,7 +31,7 @@ class ExpertStore:
                 self.files[path].madvise(mmap.MADV_HUGEPAGE)
 
     @classmethod
-    def spill(cls, layers: Iterable[Experts], sharding: Sharding) -> Self:
+    def spill(cls, layers: Iterable[list[jax.Array]], sharding: Sharding) -> Self:
         """For experts that cannot be mapped where they are. The copy has no name, so it goes when the process does."""
         parent, places = cache_folder("experts"), []
         try:

@@ -3,7 +3,15 @@
 from moe_lm.routers.all_experts import AllExperts
 from moe_lm.routers.by_domain import ByDomain
 from moe_lm.routers.document_pool import DocumentPool
-from moe_lm.routers.interface import Router, RouterLayer, Routing, expert_load, mean_over_tokens, sum_so_far
+from moe_lm.routers.interface import (
+    Router,
+    RouterLayer,
+    Routing,
+    balance_loss,
+    expert_load,
+    mean_over_tokens,
+    sum_so_far,
+)
 from moe_lm.routers.loss_free import LossFree
 from moe_lm.routers.top_k import TopK
 from moe_lm.routers.tree import Tree
@@ -18,6 +26,7 @@ __all__ = [
     "Routing",
     "TopK",
     "Tree",
+    "balance_loss",
     "expert_load",
     "mean_over_tokens",
     "sum_so_far",

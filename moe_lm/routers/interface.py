@@ -9,8 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from lm_core.model import Inputs, Mode, Statistics
+from lm_core.model import Inputs, Mode
+from lm_core.parameters import declare
 from lm_core.settings import Settings
+from lm_core.statistics import Statistics, StepTotal, mean_over_step
+
+BALANCE_LOSS = StepTotal("router/balance_loss")
 
 
 class Routing(NamedTuple):
@@ -51,6 +55,7 @@ class RouterLayer(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode) -> Routing:
+        declare(self, "router")
         return self.router.route(self, x, inputs, mode)
 
 
@@ -61,8 +66,18 @@ def mean_over_tokens(values: Float[Array, "batch length *rest"], inputs: Inputs)
 
 
 def expert_load(experts: Int[Array, "batch length k"], num_experts: int, inputs: Inputs) -> Float[Array, " experts"]:
-    """Each expert's share of the assignments. The shares add up to 1."""
-    return mean_over_tokens(jax.nn.one_hot(experts, num_experts).mean(axis=2), inputs)
+    """Each expert's share of the assignments, over all of the step's microbatches so far. The shares add up to 1."""
+    load = mean_over_tokens(jax.nn.one_hot(experts, num_experts).mean(axis=2), inputs)
+    return mean_over_step(load, inputs.is_real.sum())
+
+
+def balance_loss(
+    experts: Int[Array, "batch length k"], probabilities: Float[Array, "batch length experts"], inputs: Inputs
+) -> Float[Array, ""]:
+    """1 when the load is even (Fedus et al., 2021)."""
+    num_experts = probabilities.shape[-1]
+    load = expert_load(experts, num_experts, inputs)
+    return num_experts * jnp.sum(load * mean_over_step(mean_over_tokens(probabilities, inputs), inputs.is_real.sum()))
 
 
 def sum_so_far(

@@ -16,7 +16,7 @@ class LossFree(TopK):
     balance_coefficient: float = 0.0
     """Weight of the balance loss, which the bias replaces."""
     bias_rate: float = 1e-3
-    """How far each bias moves after each microbatch: up for an idle expert, down for a busy one."""
+    """How far each bias moves after each step: up for an idle expert, down for a busy one."""
 
     def route(self, layer: RouterLayer, x: Float[Array, "batch length dim"], inputs: Inputs, mode: Mode) -> Routing:
         bias = layer.variable("state", "bias", jnp.zeros, layer.num_experts)

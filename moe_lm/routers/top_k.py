@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from lm_core.mesh import top_k
 from lm_core.model import Inputs, Mode
 from moe_lm.layers import Linear
-from moe_lm.routers.interface import Router, RouterLayer, Routing, expert_load, mean_over_tokens
+from moe_lm.routers.interface import BALANCE_LOSS, Router, RouterLayer, Routing, balance_loss, mean_over_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +43,13 @@ class TopK(Router):
         # A lone expert's weight is always 1. As p / stop_gradient(p) it still gives the router a gradient.
         weights = jax.nn.softmax(chosen) if k > 1 else jnp.exp(chosen - jax.lax.stop_gradient(chosen))
 
-        probabilities, num_experts = jnp.exp(log_probabilities), logits.shape[-1]
-        load = expert_load(experts, num_experts, inputs)
-        balance_loss = num_experts * jnp.sum(load * mean_over_tokens(probabilities, inputs))
+        probabilities = jnp.exp(log_probabilities)
+        balance = balance_loss(experts, probabilities, inputs)
         z_loss = mean_over_tokens(jax.nn.logsumexp(logits, axis=-1) ** 2, inputs)
         entropy = mean_over_tokens(-jnp.sum(probabilities * log_probabilities, axis=-1), inputs)
         return Routing(
             experts,
             weights,
-            loss=self.balance_coefficient * balance_loss + self.z_coefficient * z_loss,
-            statistics={"router/balance_loss": balance_loss, "router/z_loss": z_loss, "router/entropy": entropy},
+            loss=self.balance_coefficient * balance + self.z_coefficient * z_loss,
+            statistics={BALANCE_LOSS: balance, "router/z_loss": z_loss, "router/entropy": entropy},
         )

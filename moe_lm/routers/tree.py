@@ -10,7 +10,7 @@ from lm_core.errors import require
 from lm_core.mesh import top_k
 from lm_core.model import Inputs, Mode
 from moe_lm.layers import Linear
-from moe_lm.routers.interface import Router, RouterLayer, Routing, expert_load, mean_over_tokens
+from moe_lm.routers.interface import BALANCE_LOSS, Router, RouterLayer, Routing, balance_loss, mean_over_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +37,12 @@ class Tree(Router):
         weights, experts = top_k(soft if mode.training else hard, self.experts_per_token(leaves, 1, mode))
 
         entropy = mean_over_tokens((jax.nn.softplus(nodes) - nodes * right).mean(axis=-1), inputs)
-        load = expert_load(hard.argmax(axis=-1, keepdims=True), leaves, inputs)
-        balance_loss = leaves * jnp.sum(load * mean_over_tokens(soft, inputs))
+        balance = balance_loss(hard.argmax(axis=-1, keepdims=True), soft, inputs)
         return Routing(
             experts,
             weights,
-            loss=self.hardening_coefficient * entropy + self.balance_coefficient * balance_loss,
-            statistics={"router/balance_loss": balance_loss, "router/entropy": entropy},
+            loss=self.hardening_coefficient * entropy + self.balance_coefficient * balance,
+            statistics={BALANCE_LOSS: balance, "router/entropy": entropy},
         )
 
 

@@ -1,5 +1,6 @@
 """The command line, a module a command. Only this package reads argv, prints, exits or handles signals."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -9,6 +10,7 @@ from lm_core.errors import Diverged, UserError, require, suggest
 
 COMMANDS = {
     "train": "Train a model, or resume its run.",
+    "check": "Test a config's parts at a tiny size.",
     "eval": "Score a model on its splits or on a file.",
     "sample": "Generate text.",
     "prepare": "Tokenize a corpus ahead of training.",
@@ -61,6 +63,10 @@ def _run(command: str, arguments: list[str]) -> None:
 
     terminal.show_logs()
     try:
+        if command == "check":  # Meshes are compared on simulated devices.
+            with contextlib.suppress(RuntimeError):  # JAX has started already.
+                jax.config.update("jax_num_cpu_devices", 8)
+                jax.config.update("jax_platforms", "cpu")
         speed_up()
         require(command in COMMANDS, f"No command {command!r}. {suggest(command, COMMANDS)}")
         importlib.import_module(f"{__name__}.{command}").main(arguments)

@@ -17,7 +17,7 @@ from octavo.comparison.table import readable_table
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """Tabulate runs: a row a setting, with the mean and standard deviation over its seeds."""
+    """Tabulate runs: one row per setting, with the mean and standard deviation over its seeds."""
 
     folders: Positional[tuple[str, ...]] = ()
     """Runs, sweeps, or folders that hold them."""
@@ -36,7 +36,9 @@ class Flags:
     y: str | None = None
     """The plot's metric, such as test/loss. By default the first --task's accuracy, else what ranks the rows."""
     config: Repeated = ()
-    """For runs with routers of your own: the files that define them."""
+    """For runs with parts of your own: the files that define them. Only --test and --task need them."""
+    pool_code: bool = False
+    """Pool runs as seeds even if their code differs."""
     json: bool = False
     """Print one JSON value."""
 
@@ -53,6 +55,7 @@ def main(arguments: list[str]) -> None:
             test=flags.test,
             tasks=tasks,
             skip_unknown=flags.skip_unknown,
+            pool_code=flags.pool_code,
             configs=joined(flags.config),
             needs=[*joined(flags.metric), flags.x, *filter(None, [flags.y])],
             on_progress=on_progress,

@@ -1,7 +1,6 @@
 """Flags that several commands share, and how flags are parsed."""
 
 import argparse
-import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import tyro
 
 import octavo
 from lm_core.backend.hosts import join_hosts
+from octavo.config_files import setting_at
 
 T = TypeVar("T")
 ConfigFlags = Annotated[octavo.Config, tyro.conf.FlagConversionOff]
@@ -32,7 +32,7 @@ def _with_values(arguments: list[str], default: object) -> Iterator[list[str]]:
     """Lets a switch under `--config` stand alone or take true or false, and a list of numbers have commas."""
     for argument, following in itertools.pairwise([*arguments, "--"]):
         name, has_value, value = argument.partition("=")
-        current = functools.reduce(lambda group, part: getattr(group, part, None), name[2:].split("."), default)
+        current = setting_at(default, name[2:])
         is_setting = name.startswith("--config.")
         if is_setting and isinstance(current, bool) and (has_value or following.startswith("-")):
             yield [name, value.capitalize() if has_value else "True"]
@@ -61,13 +61,15 @@ class ModelFlags:
     kernel: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     """Whose grouped matmul and attention to use; "cpu" runs anywhere."""
     config: str | None = None
-    """For a run with a router of your own: the file that defines it."""
+    """For a run with parts of your own: the file that defines them."""
+    allow_changed_code: bool = False
+    """Use the weights even if the code now computes another model from them."""
     json: bool = False
     """Print one JSON value."""
 
     def load(self, **options: Any) -> octavo.Model:
         join_hosts()
-        given = {name: getattr(self, name) for name in ("step", "dtype", "kernel", "config")}
+        given = {name: getattr(self, name) for name in ("step", "dtype", "kernel", "config", "allow_changed_code")}
         return octavo.load(self.model, **given, **options)
 
 

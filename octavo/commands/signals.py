@@ -11,7 +11,7 @@ from typing import Self
 import jax
 
 from lm_core.config import Config
-from lm_core.training.loop import Observer
+from lm_core.training.observer import Observer
 from octavo.commands import terminal
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)

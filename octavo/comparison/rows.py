@@ -10,15 +10,15 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from flax.traverse_util import flatten_dict
-
 from lm_core.errors import require, suggest
 from lm_core.inference.tasks import Task, read_tasks
+from lm_core.runs.code import Code
+from lm_core.settings import OWN
 from lm_core.storage.paths import PathLike
 from lm_core.training.resuming import HARMLESS
-from octavo.comparison.runs import Result, count_parameters, find_runs, read_result, with_scores
+from octavo.comparison.runs import Result, find_runs, read_result, with_scores
 from octavo.config_files import load_config
-from octavo.sweeps.outcome import Exam
+from octavo.sweeps.outcome import Evaluation
 
 log = logging.getLogger(__name__)
 
@@ -69,28 +69,30 @@ def compare(
     tasks: Sequence[PathLike | Task] = (),
     skip_unknown: bool = False,
     configs: Sequence[PathLike] = (),
+    pool_code: bool = False,
     needs: Sequence[str] = (),
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Row]:
-    """A row for each setting among these runs and sweeps, by rising validation loss. It changes nothing in them.
+    """One row per setting among these runs and sweeps, by rising validation loss. It changes nothing in them.
 
     Scores that a sweep recorded are always there. `test` and `tasks` score the runs that lack them.
-    `configs` are the files that define routers of your own. `needs` names metrics or settings to be used later,
-    so that a misspelt one is refused before any scoring.
+    `configs` are the files that define parts of your own, which only scoring needs.
+    Runs of different code are different settings, unless you `pool_code`.
+    `needs` names metrics or settings to be used later, so that a misspelt one is refused before any scoring.
     """
     for config in configs:
         load_config(config)
-    exam = Exam(test, read_tasks(tasks), skip_unknown)
+    evaluation = Evaluation(test, read_tasks(tasks), skip_unknown)
     runs = find_runs([folders] if isinstance(folders, str | os.PathLike) else folders)
     results = [read_result(folder) for folder in runs]
-    known = {name: None for result in results for name in (*result.metrics, *_settings(result), *exam.metrics)}
+    known = {name: None for result in results for name in (*result.metrics, *_settings(result), *evaluation.metrics)}
     for name in set(needs) - {"active_parameters", "total_parameters"}:
         require(name in known, f"These runs have no metric or setting {name!r}. {suggest(name, known)}")
     for done, result in enumerate(results):
         on_progress(done, len(results))
-        results[done] = with_scores(result, exam)
+        results[done] = with_scores(result, evaluation)
 
-    ignored = _incidental_settings(results)
+    ignored = _incidental_settings(results) | ({"code"} if pool_code else set())
     groups: dict[str, list[Result]] = {}
     for result in results:
         groups.setdefault(_identity(result, ignored), []).append(result)
@@ -113,7 +115,7 @@ def _fair_metric(results: list[Result]) -> str:
 
 
 def _settings(result: Result, ignored: Set[str] = frozenset()) -> dict[str, Any]:
-    settings = flatten_dict(result.config.to_json(), sep=".")
+    settings = result.settings | {"code": " then ".join(getattr(code, "fingerprint", code) for code in result.code)}
     return {name.removesuffix(".type"): value for name, value in settings.items() if name not in {"seed", *ignored}}
 
 
@@ -129,28 +131,46 @@ def _incidental_settings(results: list[Result]) -> set[str]:
     swept: set[str] = set()
     for result in results:
         settings = _settings(result)
-        twin = first.setdefault((_identity(result, incidental), result.config.seed), settings)
+        twin = first.setdefault((_identity(result, incidental), result.settings["seed"]), settings)
         swept |= {name for name in incidental if settings.get(name) != twin.get(name)}
     return incidental - swept
 
 
 def _differences(results: list[Result], ignored: Set[str]) -> list[dict[str, Any]]:
     """A setting that only one kind of model has is no difference: the kind says it all."""
-    paths = {result.corpus_fingerprint: result.config.data.path for result in results}
+    paths = {result.corpus_fingerprint: result.settings["data.path"] for result in results}
     rows = [_settings(result, ignored) | {"data.path": paths[result.corpus_fingerprint]} for result in results]
     if len(set(map(json.dumps, rows))) < len(rows):  # A file changed between two runs.
         for row, result in zip(rows, results, strict=True):
             row["data.content"] = result.corpus_fingerprint[:8]
+    if (
+        "code" not in ignored
+        and not _report_changed_code(results)
+        and len({json.dumps(row | {"code": ""}) for row in rows}) == len(rows)
+    ):
+        rows = [row | {"code": ""} for row in rows]
     names = dict.fromkeys(name for row in rows for name in row)
     differing = [name for name in names if len({json.dumps(row[name]) for row in rows if name in row}) > 1]
     return [{name: row[name] for name in differing if name in row} for row in rows]
 
 
+def _report_changed_code(results: list[Result]) -> bool:
+    """Whether any file or part has two versions. That other parts use other files is no change."""
+    versions: dict[str, set[str]] = {}
+    for code in (code for result in results for code in result.code):
+        recorded = code.digests if isinstance(code, Code) else {}
+        for name, value in {**recorded, "the commit of a run of format 1": "" if recorded else str(code)}.items():
+            versions.setdefault(name.removeprefix(OWN), set()).add(value)
+    if changed := [name for name, values in versions.items() if len(values) > 1]:
+        log.warning("These runs differ in their code: %s. --pool_code pools them all the same.", ", ".join(changed))
+    return bool(changed)
+
+
 def _pool(results: list[Result], settings: dict[str, Any], ranked_by: str) -> Row:
     finished: dict[int, Result] = {}
     runs = []
-    for result in sorted(results, key=lambda result: (result.config.seed, -len(result.metrics))):
-        seed = result.config.seed
+    for result in sorted(results, key=lambda result: (result.settings["seed"], -len(result.metrics))):
+        seed = result.settings["seed"]
         # The same seed twice is one sample, and would shrink the spread.
         is_repeat = result.status == "finished" and finished.setdefault(seed, result) is not result
         runs.append(RunStatus(str(result.folder), seed, "repeat" if is_repeat else result.status, result.step))
@@ -159,4 +179,4 @@ def _pool(results: list[Result], settings: dict[str, Any], ranked_by: str) -> Ro
         values = [result.metrics.get(name, math.nan) for result in finished.values()]
         if all(map(math.isfinite, values)):
             metrics[name] = Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
-    return Row(settings, *count_parameters(results[0].config.model), metrics, runs, ranked_by)
+    return Row(settings, *results[0].parameters, metrics, runs, ranked_by)

@@ -6,20 +6,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import jax
 import numpy as np
 from etils import epath
 
 from lm_core.config import Config
 from lm_core.errors import UserError, require
-from lm_core.mesh import AXES
-from lm_core.model import ModelConfig
-from lm_core.placement import abstract_variables
-from lm_core.runs.folder import is_run, read_metrics, read_record
+from lm_core.runs.code import Code
+from lm_core.runs.folder import is_run, made_by, read_metrics, read_record
+from lm_core.settings import flatten_settings
 from lm_core.storage.files import as_folder, entries
 from lm_core.storage.paths import PathLike
 from octavo.model import load
-from octavo.sweeps.outcome import Exam, Outcome
+from octavo.sweeps.outcome import Evaluation, Outcome
 
 Status = Literal["finished", "diverged", "pruned", "unfinished"]
 
@@ -30,7 +28,12 @@ DEPTH = 2
 @dataclass(frozen=True)
 class Result:
     folder: epath.Path
-    config: Config
+    settings: dict[str, Any]
+    """By dotted name."""
+    code: tuple[Code | str, ...]
+    """Each version that trained it, in order. A run of format 1 has only the name of its commit."""
+    parameters: tuple[int, int]
+    """Those that a token uses, and all."""
     corpus_fingerprint: str
     tokenizer_fingerprint: str
     status: Status
@@ -60,43 +63,57 @@ def _runs_in(folder: epath.Path, depth: int) -> Iterator[epath.Path]:
 
 def read_result(folder: epath.Path) -> Result:
     record, records, outcome = read_record(folder), read_metrics(folder), Outcome.read(folder)
-    config = Config.from_json(record["config"])
-    result = functools.partial(Result, folder, config, record["corpus_fingerprint"], record["tokenizer_fingerprint"])
+    settings, parameters = _describe(record)
+    versions = (
+        Code.from_json(part["code"]) if part.get("code") else made_by(part) for part in [*record["earlier"], record]
+    )
+    code = tuple({getattr(version, "fingerprint", version): version for version in versions}.values())
+    fingerprints = record["corpus_fingerprint"], record["tokenizer_fingerprint"]
+    result = functools.partial(Result, folder, settings, code, parameters, *fingerprints)
     step = records[-1]["step"] if records else 0
     if outcome and step > outcome.step:  # Somebody has trained it further since.
         outcome = None
     if outcome and outcome.status == "diverged":
         return result("diverged", outcome.step, {})
-    if step < config.steps:
+    if step < settings["steps"]:
         return result("pruned" if outcome and outcome.status == "pruned" else "unfinished", step, {})
-    metrics = _logged(records, config) | (outcome.scores if outcome else {})
+    metrics = _logged(records, settings) | (outcome.scores if outcome else {})
     return result("finished", step, metrics, outcome.scored if outcome else {})
 
 
-def with_scores(result: Result, exam: Exam) -> Result:
-    if result.status != "finished" or exam.is_answered_by(result.scored):
+def with_scores(result: Result, evaluation: Evaluation) -> Result:
+    if result.status != "finished" or evaluation.is_answered_by(result.scored):
         return result
     try:
-        scores = exam.score(load(result.folder, step=result.step))
+        scores = evaluation.score(load(result.folder, step=result.step))
     except UserError as error:
         raise UserError(f"{result.folder}: {error}") from error
-    return replace(result, metrics=result.metrics | scores, scored=result.scored | exam.parts)
+    return replace(result, metrics=result.metrics | scores, scored=result.scored | evaluation.parts)
 
 
-def _logged(records: list[dict[str, Any]], config: Config) -> dict[str, float]:
+def _logged(records: list[dict[str, Any]], settings: dict[str, Any]) -> dict[str, float]:
     """The last step's figures, and the time spent in training steps, without compiling, validating or saving."""
     metrics = {name: value for name, value in records[-1].items() if isinstance(value, int | float) and name != "time"}
     metrics["validation/best_loss"] = min(record.get("validation/loss", math.inf) for record in records)
     if timed := [record for record in records if "tokens_per_second" in record]:
         # A run that branched from another did not start at step 0.
-        ends = [max(0, timed[0]["step"] - config.log_every), *(record["step"] for record in timed)]
-        tokens = np.diff(ends) * config.tokens_per_step
+        ends = [max(0, timed[0]["step"] - settings["log_every"]), *(record["step"] for record in timed)]
+        tokens = np.diff(ends) * settings["batch_size"] * settings["data.seq_len"]
         metrics["seconds"] = float(np.sum(tokens / [record["tokens_per_second"] for record in timed]))
         metrics["tokens_per_second"] = float(tokens.sum() / metrics["seconds"])
     return metrics
 
 
-def count_parameters(model: ModelConfig) -> tuple[int, int]:
-    """Those that a token uses, and all."""
-    params = abstract_variables(model, jax.sharding.AbstractMesh((1,) * len(AXES), AXES))["params"]
-    return model.active_parameters(params), sum(param.size for param in jax.tree.leaves(params))
+def _describe(record: dict[str, Any]) -> tuple[dict[str, Any], tuple[int, int]]:
+    """A run's settings and parameter counts. Settings that are newer than the run get their defaults."""
+    try:
+        config = Config.from_json(record["config"])
+    except UserError:  # It was made by code that is not here.
+        if "parameters" not in record:
+            raise
+        return flatten_settings(record["config"]), (record["parameters"]["active"], record["parameters"]["total"])
+    counts = record.get("parameters") or {
+        "active": config.model.active_parameters,
+        "total": config.model.total_parameters,
+    }
+    return flatten_settings(config.to_json()), (counts["active"], counts["total"])

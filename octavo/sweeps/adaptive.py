@@ -16,7 +16,7 @@ from lm_core.runs.folder import read_metrics
 from lm_core.storage.files import entries, write_whole
 from octavo.sweeps.names import short_hash
 from octavo.sweeps.outcome import Outcome
-from octavo.sweeps.space import Draw, Judge, Range, Space, Trial
+from octavo.sweeps.space import Draw, Range, ShouldPrune, Space, Trial
 
 try:
     import optuna
@@ -39,7 +39,7 @@ class Search:
         self.drawn: dict[int, Draw] = {}
         self.ended: dict[int, optuna.trial.FrozenTrial] = {}
 
-    def plan(self, number: int) -> Iterator[tuple[Trial, Judge | None]]:
+    def plan(self, number: int) -> Iterator[tuple[Trial, ShouldPrune | None]]:
         """The trials of one draw, to be run in turn. The first decides whether the rest are worth it."""
         study, draw = self._study(number), self._draws().get(number)
         if draw is None:
@@ -58,11 +58,11 @@ class Search:
         study.enqueue_trial(draw)
         running = study.ask(self.distributions)
 
-        def judge(step: int, loss: float) -> bool:
+        def should_prune(step: int, loss: float) -> bool:
             running.report(loss, _progress(step, first))
             return running.should_prune()
 
-        yield first, judge
+        yield first, should_prune
         outcome = Outcome.read(self.workdir / first.name)
         if outcome and outcome.status == "finished":
             yield from ((trial, None) for trial in rest)

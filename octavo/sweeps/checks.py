@@ -15,9 +15,9 @@ from lm_core.inference.accuracy import known_items
 from lm_core.runs.folder import count_tokens, is_run, read_record, require_run_or_empty
 from lm_core.storage.files import entries
 from lm_core.training.resuming import HARMLESS, differences
-from octavo.sweeps.outcome import Exam
+from octavo.sweeps.outcome import Evaluation
 from octavo.sweeps.space import Trial
-from octavo.training import plan
+from octavo.training import checked_plan
 
 
 def keep_revision(config: Config, workdir: epath.Path) -> Config:
@@ -46,26 +46,28 @@ def _saying_each_line_once() -> Iterator[None]:
 
 
 @_saying_each_line_once()
-def check_trials(trials: Sequence[Trial], workdir: epath.Path, exam: Exam) -> None:
+def check_trials(trials: Sequence[Trial], workdir: epath.Path, evaluation: Evaluation) -> None:
     require(not workdir.is_file(), f"{workdir} is a file. Pass a folder as --workdir.")
     resolved: dict[Config, tuple[Config, str]] = {}
     for trial in trials:
         setting = dataclasses.replace(trial.config, seed=0)
         try:
             if setting not in resolved:
-                resolved[setting] = _check_setting(setting, workdir, exam)
+                resolved[setting] = _check_setting(setting, workdir, evaluation)
             _check_folder(trial, workdir / trial.name, *resolved[setting])
         except UserError as error:
             raise UserError(f"Trial {trial.name}: {error}") from error
 
 
-def _check_setting(config: Config, workdir: epath.Path, exam: Exam) -> tuple[Config, str]:
+def _check_setting(config: Config, workdir: epath.Path, evaluation: Evaluation) -> tuple[Config, str]:
     """The config as a new run would record it, and its corpus's fingerprint."""
-    fresh = plan(config, workdir / ".no-such-run")
+    fresh = checked_plan(config, workdir / ".no-such-run")
     has_test = "test" in count_tokens(fresh.corpus)
-    require(has_test or not exam.test, "its corpus has no test split. Set data.test_fraction, or leave out --test.")
-    for task in exam.tasks:
-        known_items(fresh.corpus.tokenizer, task, exam.skip_unknown)
+    require(
+        has_test or not evaluation.test, "its corpus has no test split. Set data.test_fraction, or leave out --test."
+    )
+    for task in evaluation.tasks:
+        known_items(fresh.corpus.tokenizer, task, evaluation.skip_unknown)
     return fresh.config, fresh.corpus.fingerprint
 
 

@@ -21,7 +21,7 @@ class Outcome:
     step: int
     scores: dict[str, float] = field(default_factory=dict)
     scored: dict[str, str] = field(default_factory=dict)
-    """What the scores are of: see `Exam.parts`."""
+    """What the scores are of: see `Evaluation.parts`."""
 
     def write(self, folder: epath.Path) -> None:
         write_whole(folder / "outcome.json", json.dumps(dataclasses.asdict(self), indent=2))
@@ -33,7 +33,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Exam:
+class Evaluation:
     """What a finished run is scored on, besides the validation that training logs."""
 
     test: bool = False

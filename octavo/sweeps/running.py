@@ -15,12 +15,12 @@ from lm_core.inference.tasks import read_tasks
 from lm_core.runs.folder import is_run
 from lm_core.storage.files import as_folder
 from lm_core.storage.paths import PathLike
-from lm_core.training.loop import Observer
+from lm_core.training.observer import Observer
 from octavo.config_files import load_config, read_from_file
 from octavo.model import load
 from octavo.sweeps.checks import check_trials
-from octavo.sweeps.outcome import Exam, Outcome
-from octavo.sweeps.space import Judge, Space, Sweep, Trial
+from octavo.sweeps.outcome import Evaluation, Outcome
+from octavo.sweeps.space import ShouldPrune, Space, Sweep, Trial
 from octavo.training import default_workdir, train
 
 log = logging.getLogger(__name__)
@@ -57,21 +57,21 @@ def sweep(
     folder = as_folder(workdir or "")
     require(not is_run(folder), f"{folder} is a run. A sweep needs a folder of its own: pass another --workdir.")
 
-    space, exam = Space(config, over), Exam(over.test, read_tasks(over.tasks), over.skip_unknown)
-    runner = _Runner(folder, exam, observer or Observer())
+    space, evaluation = Space(config, over), Evaluation(over.test, read_tasks(over.tasks), over.skip_unknown)
+    runner = _Runner(folder, evaluation, observer or Observer())
     trials = space.all_trials()
     if over.sampler == "optuna":
         from octavo.sweeps.adaptive import Search
 
         search = Search(space, folder)
-        check_trials(trials, folder, exam)  # Random draws stand in for those that are yet to be made.
-        check_trials(search.trials_so_far(), folder, exam)
+        check_trials(trials, folder, evaluation)  # Random draws stand in for those that are yet to be made.
+        check_trials(search.trials_so_far(), folder, evaluation)
         for number in () if dry_run else range(index, space.draws, count):
             if not runner.run_all(search.plan(number), f"draw {number + 1}/{space.draws}"):
                 break
         return runner.statuses(search.trials_so_far())
 
-    check_trials(trials, folder, exam)
+    check_trials(trials, folder, evaluation)
     for number in () if dry_run else range(index, len(trials), count):
         if not runner.run_all([(trials[number], None)], f"{number + 1}/{len(trials)}"):
             break
@@ -90,19 +90,19 @@ def default_sweep_workdir(name: PathLike) -> str:
 @dataclasses.dataclass
 class _Runner:
     workdir: epath.Path
-    exam: Exam
+    evaluation: Evaluation
     observer: Observer
     failed: set[str] = dataclasses.field(default_factory=set)
 
-    def run_all(self, trials: Iterable[tuple[Trial, Judge | None]], place: str) -> bool:
+    def run_all(self, trials: Iterable[tuple[Trial, ShouldPrune | None]], place: str) -> bool:
         """Returns whether the sweep goes on."""
-        for trial, judge in trials:
+        for trial, should_prune in trials:
             outcome = Outcome.read(self.workdir / trial.name)
-            if outcome and (outcome.status != "finished" or self.exam.is_answered_by(outcome.scored)):
+            if outcome and (outcome.status != "finished" or self.evaluation.is_answered_by(outcome.scored)):
                 continue
             log.info("[%s] %s", place, trial.name)
             try:
-                self._run(trial, judge, outcome)
+                self._run(trial, should_prune, outcome)
             except (UserError, jax.errors.JaxRuntimeError) as error:  # Another trainer has it, or it is too large.
                 log.warning("This trial is left for the next time. %s", error)
                 self.failed.add(trial.name)
@@ -110,22 +110,22 @@ class _Runner:
                 return False
         return True
 
-    def _run(self, trial: Trial, judge: Judge | None, earlier: Outcome | None) -> None:
+    def _run(self, trial: Trial, should_prune: ShouldPrune | None, earlier: Outcome | None) -> None:
         folder, steps = self.workdir / trial.name, trial.config.steps
-        referee = _Referee(self.observer, judge)
+        pruner = _Pruner(self.observer, should_prune)
         try:
-            model = load(folder, step=steps) if earlier else train(trial.config, folder, observer=referee)
+            model = load(folder, step=steps) if earlier else train(trial.config, folder, observer=pruner)
         except Diverged as error:
             log.warning("Diverged at step %d. The sweep goes on.", error.step)
             Outcome("diverged", error.step).write(folder)
             return
-        if referee.stopped_at is None:
+        if pruner.stopped_at is None:
             scores, scored = (earlier.scores, earlier.scored) if earlier else ({}, {})
-            scores, scored = scores | self.exam.score(model), scored | self.exam.parts
+            scores, scored = scores | self.evaluation.score(model), scored | self.evaluation.parts
             Outcome("finished", steps, scores, scored).write(folder)
-        elif referee.prunes:
-            log.info("Pruned at step %d.", referee.stopped_at)
-            Outcome("pruned", referee.stopped_at).write(folder)
+        elif pruner.prunes:
+            log.info("Pruned at step %d.", pruner.stopped_at)
+            Outcome("pruned", pruner.stopped_at).write(folder)
 
     def statuses(self, trials: Sequence[Trial]) -> list[TrialStatus]:
         def status(folder: epath.Path) -> str:
@@ -138,11 +138,11 @@ class _Runner:
 
 
 @dataclasses.dataclass
-class _Referee(Observer):
-    """Passes a trial's progress on, and stops it if the judge says so."""
+class _Pruner(Observer):
+    """Passes a trial's progress on, and stops it if `should_prune` says so."""
 
     observer: Observer
-    judge: Judge | None
+    should_prune: ShouldPrune | None
     prunes: bool = False
     stopped_at: int | None = None
 
@@ -151,8 +151,8 @@ class _Referee(Observer):
         self.observer.on_start(config, step)
 
     def on_progress(self, step: int, metrics: dict[str, Any]) -> None:
-        if self.judge and "validation/loss" in metrics and step < self.steps:
-            self.prunes = self.judge(step, metrics["validation/loss"])
+        if self.should_prune and "validation/loss" in metrics and step < self.steps:
+            self.prunes = self.should_prune(step, metrics["validation/loss"])
         self.observer.on_progress(step, metrics)
 
     def should_stop(self) -> bool:

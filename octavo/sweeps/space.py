@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from lm_core.config import Config
 from lm_core.errors import UserError, require
 from lm_core.storage.paths import PathLike
-from octavo.config_files import override
+from octavo.config_files import override, setting_at
 from octavo.sweeps.names import label, trial_name
 
 MAX_TRIALS = 10_000
@@ -88,7 +88,7 @@ class Trial(NamedTuple):
 
 Draw = dict[str, str | float]
 """For each axis of a search, the label of a choice or a number from a range."""
-Judge = Callable[[int, float], bool]
+ShouldPrune = Callable[[int, float], bool]
 """Given a trial's step and its validation loss, whether to prune it."""
 
 
@@ -154,10 +154,8 @@ class Space:
 
 def field_type(config: Config, dotted: str) -> tuple[Any, ...]:
     """The types that a setting takes; none if `config` has no such setting."""
-    *groups, name = dotted.split(".")
-    owner: Any = config
-    for group in groups:
-        owner = getattr(owner, group, None)
+    group, _, name = dotted.rpartition(".")
+    owner = setting_at(config, group) if group else config
     hint = typing.get_type_hints(type(owner)).get(name) if dataclasses.is_dataclass(owner) else None
     options = typing.get_args(hint) if typing.get_origin(hint) is not tuple else ()
     return (hint, *options) if hint else ()

@@ -1,0 +1,129 @@
+"""Fingerprints of the code that defines a model and its step. Comments, docstrings and layout do not count.
+
+`python -m octavo.fingerprints` records today's source as Octavo's stock code.
+"""
+
+import ast
+import contextlib
+import functools
+import json
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import mlp_lm  # noqa: F401  Imported before the source is read.
+import moe_lm  # noqa: F401
+from lm_core.config import Config
+from lm_core.runs.code import Code, digest
+from lm_core.settings import OWN, PACKAGES, Settings
+from lm_core.training import step
+from octavo.own_code import describe_code, is_octavos, patches
+
+ROOT, STOCK = Path(__file__).parents[1], Path(__file__).with_name("stock.json")
+PLUMBING = ("lm_core.data.", "lm_core.storage.", "lm_core.errors", "lm_core.settings", "lm_core.backend.hosts")
+"""No number depends on these, apart from the corpus, which has a fingerprint of its own."""
+ALWAYS = (step.__name__, "lm_core.data.batches", "lm_core.data.order")
+
+
+def _path(module: str) -> Path:
+    stem = ROOT / module.replace(".", "/")
+    return stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+
+
+def _read(module: str) -> tuple[object, bytes]:
+    return getattr(sys.modules.get(module), "__spec__", None), _path(module).read_bytes()
+
+
+# What runs is what was imported, whatever has been saved over it since: a sweep outlasts many edits.
+_sources = {name: _read(name) for name in list(sys.modules) if name.partition(".")[0] in PACKAGES}
+
+
+def code_of_run(config: Config) -> Code:
+    return code_of(config.model, config.optimizer, *config.losses)
+
+
+def code_of(*parts: Settings) -> Code:
+    """Of the training step, these parts, and the parts inside them."""
+    own, modules = {}, set[str]()
+    for part in {type(settings) for settings in _all_settings(parts)}:
+        if is_octavos(part):
+            modules.add(part.__module__)
+        else:
+            own[OWN + part.__name__] = digest(describe_code(part, part.__module__, modules, set()))
+    files = _digest_files([*ALWAYS, *(name for name in modules if not name.startswith(PLUMBING))])
+    for name, replacement in patches(files):
+        own[OWN + name] = digest(describe_code(replacement, replacement.__module__, set(), set()))
+    return Code(
+        {_path(module).relative_to(ROOT).as_posix(): value for module, value in files.items()} | own, git_commit()
+    )
+
+
+def is_stock(code: Code) -> bool:
+    return code.digests.items() <= json.loads(STOCK.read_bytes()).items()
+
+
+@functools.cache
+def git_commit() -> str | None:
+    """Of Octavo's own checkout. The working folder, or a repository around site-packages, is somebody else's."""
+    with contextlib.suppress(OSError):
+        if (ROOT / ".git").exists():
+            git = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(git, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+    return None
+
+
+def _all_settings(value: Any) -> Iterator[Settings]:
+    if isinstance(value, Settings):
+        yield value
+        value = tuple(vars(value).values())
+    for item in value if isinstance(value, tuple) else ():
+        yield from _all_settings(item)
+
+
+def _digest_files(modules: Iterable[str]) -> dict[str, str]:
+    """Of these modules, and of all that they import."""
+    digests, left = {}, list(modules)
+    while left:
+        if (module := left.pop()) not in digests:
+            spec = getattr(sys.modules.get(module), "__spec__", None)
+            if module not in _sources or _sources[module][0] is not spec:  # It was imported late, or reloaded.
+                _sources[module] = _read(module)
+            digests[module], imported = _parse(_sources[module][1])
+            left += [name for name in imported if not name.startswith(PLUMBING)]
+    return digests
+
+
+@functools.cache
+def _parse(source: bytes) -> tuple[str, list[str]]:
+    """A digest of the syntax tree, the same in every version of Python, and Octavo's modules among its imports."""
+    imported: list[str] = []
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, list):
+            return [plain(item) for item in node if not _is_docstring(item)]
+        if not isinstance(node, ast.AST):
+            return repr(node)
+        if isinstance(node, ast.Import):
+            imported.extend(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and str(node.module).startswith(PACKAGES):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            imported.extend(name if _path(name).exists() else str(node.module) for name in names)
+        fields = ((name, getattr(node, name, None)) for name in node._fields)
+        return [type(node).__name__, *([name, plain(value)] for name, value in fields if value not in (None, []))]
+
+    tree = digest(plain(ast.parse(source)))
+    return tree, [name for name in imported if name.partition(".")[0] in PACKAGES]
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+if __name__ == "__main__":
+    models = [name for name in sys.modules if name.startswith(("moe_lm.", "mlp_lm."))]
+    stock = {
+        _path(module).relative_to(ROOT).as_posix(): value for module, value in _digest_files([*models, *ALWAYS]).items()
+    }
+    STOCK.write_text(json.dumps(stock, indent=2, sort_keys=True) + "\n")

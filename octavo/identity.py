@@ -1,0 +1,80 @@
+"""A run is never scored, sampled or resumed as another model than it was trained as."""
+
+import logging
+from collections.abc import Callable
+
+import jax
+from flax.traverse_util import flatten_dict
+
+from lm_core.config import Config
+from lm_core.errors import UserError
+from lm_core.inference.probe import difference, probe
+from lm_core.inference.trained import Trained
+from lm_core.runs.checkpoints import read_identity, stored_shapes
+from lm_core.runs.code import Code
+from lm_core.runs.folder import Run, made_by, read_record
+from lm_core.training.state import fresh_variables, new_state
+from octavo.fingerprints import code_of, code_of_run, is_stock
+
+log = logging.getLogger(__name__)
+
+
+class OtherModel(UserError):
+    """Today's code computes something else from a run's weights than the code that trained them."""
+
+    def __init__(self, run: Run, step: int, evidence: str, remedy: str = "") -> None:
+        then, now = read_identity(run.folder, step)[0], code_of_run(run.config)
+        changed = then.differences(now) if then else []
+        self.cause = (
+            f"The run in {run.folder} was trained as another model than this code computes: {evidence}.\n"
+            f"It was made by {f'code {then}' if then else made_by(read_record(run.folder))}, and this is code {now}."
+            + f" Changed since: {', '.join(changed)}."
+            * bool(changed)
+        )
+        super().__init__(f"{self.cause}\nRestore that code, or train again in another --workdir.{remedy}")
+
+
+def require_same_variables(run: Run, step: int) -> None:
+    """Orbax would leave out what the model no longer asks for."""
+    if _is_unchanged(run, read_identity(run.folder, step)[0]):
+        return
+    ours = {path: array.shape for path, array in flatten_dict(run.config.model.declared.shapes).items()}
+    theirs = stored_shapes(run.folder, step, "variables")
+    for path in sorted(ours.keys() | theirs.keys()):
+        if (here := ours.get(path, "absent")) != (there := theirs.get(path, "absent")):
+            raise OtherModel(run, step, f"{'/'.join(path[1:])} is {there} in its checkpoint and {here} here")
+
+
+def require_same_outputs(run: Run, step: int, as_trained: Callable[[], Trained]) -> None:
+    """`as_trained` loads the model in the run's own dtype and window. It is called only if the code may differ."""
+    code, outputs = read_identity(run.folder, step)
+    if code is None:
+        if not is_stock(code_of(run.config.model)):
+            log.warning("%s is of run format 1, which records no code to compare your changes with.", run.folder)
+    elif not _is_unchanged(run, code) and (error := difference(outputs, probe(as_trained()))):
+        remedy = (
+            f" To go on from its weights under this code, pass --config.init_from={run.folder}; "
+            "to score or sample them under it, pass --allow_changed_code."
+        )
+        raise OtherModel(run, step, f"its losses on a fixed input are off by {error:.2g} nats", remedy)
+
+
+def require_same_optimizer(run: Run, step: int, config: Config) -> None:
+    then, now = read_identity(run.folder, step)[0], code_of_run(run.config)
+    if _is_unchanged(run, then):
+        return
+    ours = jax.tree.leaves(jax.eval_shape(lambda: new_state(config, fresh_variables(config, 0))).optimizer)
+    theirs = stored_shapes(run.folder, step, "optimizer").values()
+    if sorted([(), *(array.shape for array in ours)]) != sorted(theirs):  # The step is stored with it.
+        remedy = f" To go on from its weights, pass --config.init_from={run.folder} too."
+        raise OtherModel(run, step, "the optimizer's state has other shapes", remedy)
+    if then and (changed := then.differences(now)):
+        log.warning(
+            "The model computes what it did, so the run goes on. `compare` will show that its code changed: %s.",
+            ", ".join(changed),
+        )
+
+
+def _is_unchanged(run: Run, code: Code | None) -> bool:
+    """A user's part may read anything, such as a file, so its fingerprint proves nothing."""
+    return code is not None and not code.has_own_parts and code.digests == code_of_run(run.config).digests
