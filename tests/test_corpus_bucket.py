@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from octavo import UserError, prepare
-from tests.corpora import SENTENCES, corpus_at, json_lines, write
+from tests.corpora import SENTENCES, corpus_at, documents, json_lines, write
 from tests.gcs import BUCKET, with_bucket
 
 
@@ -21,6 +21,11 @@ def use_a_bucket(folder):
     expected = corpus_at(folder / "raw").fingerprint
     with pytest.raises(UserError, match="Nothing is at"):
         corpus_at(f"{BUCKET}/missing")
+
+    for split, texts in {"train": SENTENCES[:150], "test": SENTENCES[150:]}.items():
+        storage.pipe_file(f"{BUCKET}/own/{split}/0.jsonl", json_lines(texts).encode())
+    for path in (f"{BUCKET}/own", (f"{BUCKET}/own/train", f"{BUCKET}/own/test/0.jsonl")):
+        assert documents(corpus_at(path))["test"] == SENTENCES[150:]
 
     def interrupt(stage, done, total):
         if stage == "Uploading":

@@ -67,6 +67,12 @@ def test_the_extension_picks_the_reader_whatever_the_config_says_of_txt_files(tm
     assert read(tmp_path / name, content, format=format) == expected
 
 
+@pytest.mark.parametrize("kind", [pyarrow.large_string(), pyarrow.dictionary(pyarrow.int32(), pyarrow.string())])
+def test_parquet_is_read_as_other_programs_write_it(tmp_path, kind):
+    columns = {"text_id": range(5), "te": [b"\xff"] * 5, "text": pyarrow.array(TEXTS).cast(kind)}
+    assert read(tmp_path / "part-0.snappy.parquet", parquet(**columns)) == TEXTS
+
+
 def test_a_format_can_be_given_and_forced(tmp_path):
     assert read(tmp_path / "a.dump", json_lines(TEXTS, "body"), format="jsonl", field="body") == TEXTS
     assert read(tmp_path / "a.csv", "ann\nbob", format="list", force_format=True) == ["ann", "bob"]

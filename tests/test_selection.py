@@ -58,6 +58,7 @@ def test_own_splits_give_way_to_settings(dataset, tmp_path, monkeypatch):
         ("train/pos/1.txt train/test.txt", "", "test/neg/2.txt test/train/3.txt"),
         ("news-train/space/49960 about.txt", "", "news-test/cars/53068"),
         ("corpus.jsonl", "", "test.jsonl"),
+        ("en/data.jsonl de/data.jsonl", "en/dev.jsonl", "de/test/0.parquet"),
         ("corpus.jsonl", "corpus_dev.jsonl", ""),
         ("train/a.py train/test_b.py", "valid/c.py", ""),
         ("train.txt run.py", "valid.txt", ""),
@@ -65,7 +66,7 @@ def test_own_splits_give_way_to_settings(dataset, tmp_path, monkeypatch):
         ("model.py test_model.py train.py eval.py test.py test/test_a.py test/data.txt README.md", "", ""),
         ("the_great_train_robbery.txt the_acid_test.txt emma.txt", "", ""),
         ("contest.txt latest.txt trainee.txt valley.txt prévalence.txt", "", ""),
-        ("docs/dev/setup.md docs/use.md index.md", "", ""),
+        ("dev/setup.md test.md notes/dev/a.txt index.md", "", ""),
         ("wikipedia_valid.txt wikipedia_test.txt moby.txt", "", ""),
         ("test-0.jsonl test-1.jsonl", "", ""),
         ("results.csv test_results_old.csv", "", ""),
@@ -138,6 +139,12 @@ def test_a_text_file_in_another_encoding_is_refused_and_not_left_out(tmp_path):
     write(tmp_path / "b.txt", "wide".encode("utf-16"))
     with pytest.raises(UserError, match=r"b\.txt.*--encoding"):
         corpus_at(tmp_path)
+
+
+def test_what_a_tokenizer_drops_is_said_too(tmp_path, command):
+    _, _, errors = command("prepare", "--input", write(tmp_path / "a.txt", prose(4000)), "--tokenizer=word")
+    assert "validation: " in errors
+    assert "unknown words" in errors
 
 
 def test_blank_records_are_counted(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ class NoField(UserError):
 
 def no_field(file: File, line: int, fields: list[str], problem: str | None = None) -> NoField:
     known = list(dict.fromkeys(field.strip()[:80] for field in fields))[:20]
-    remedy = f"{suggest(file.field, known)} {_CHOOSE}" if known else "No other field holds text. Check the file."
+    remedy = f"{suggest(file.field, known)} {_CHOOSE}" if known else "No other field holds text. Mend or delete it."
     return NoField(f"{place(file, line)}: {problem or f'no field {file.field!r}'}. {remedy}")
 
 

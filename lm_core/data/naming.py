@@ -3,9 +3,8 @@
 import os
 import re
 from collections.abc import Iterable
-from pathlib import PurePath
 
-from lm_core.data.files import extension
+from lm_core.data.files import FORMATS, extension
 
 
 def _extensions(names: str) -> frozenset[str]:
@@ -50,10 +49,13 @@ def own_splits(paths: list[str]) -> dict[str, str]:
     """The split of each file whose name, or whose folder's, gives one. Empty unless some are held out and some not."""
     if len(paths) < 2:
         return {}
-    root = os.path.commonpath([os.path.abspath(path) for path in paths])
-    parts = {path: _parts(os.path.relpath(path, root)) for path in paths}
+    whole = [os.path.abspath(path) for path in paths]
+    skipped = len(os.path.commonpath(whole))
+    if not _split_of([_words("\n".join(path[skipped:] for path in whole))]):  # Quick, for the usual large folder.
+        return {}
+    parts = {path: _parts(absolute[skipped:].lstrip(os.sep)) for path, absolute in zip(paths, whole, strict=True)}
     if any(extension(path) in CODE for path in paths):
-        # In source code, train.py and a folder of tests are ordinary. Only a folder for each split counts.
+        # In source code, train.py and a folder of tests are ordinary. Only one folder per split counts.
         splits = {path: _split_of(names[:-1][:1], alone=True) for path, names in parts.items()}
         if all(splits.values()):
             return _checked(splits)
@@ -61,9 +63,15 @@ def own_splits(paths: list[str]) -> dict[str, str]:
         parts = {path: parts[path] for path in named} if _names_its_splits([parts[path] for path in named]) else {}
     if _names_its_splits(list(parts.values())):
         splits = {path: _split_of(names, alone=True) or _split_of(names) for path, names in parts.items()}
-    else:  # Then a chapter named the_test.txt, or a folder named dev deep among notes, is no split.
-        splits = {path: _split_of(names[:1], alone=True) for path, names in parts.items()}
+    else:
+        splits = {path: _without_train(path, names) for path, names in parts.items()}
     return _checked({path: splits.get(path) for path in paths})
+
+
+def _without_train(path: str, names: list[str]) -> str | None:
+    """Where nothing is named as the training split, neither the_test.txt nor a folder of notes named dev is a split."""
+    ending = extension(path)
+    return None if ending in MARKUP else _split_of(names if ending in FORMATS else names[:1], alone=True)
 
 
 def _checked(splits: dict[str, str | None]) -> dict[str, str]:
@@ -71,9 +79,14 @@ def _checked(splits: dict[str, str | None]) -> dict[str, str]:
     return {path: split for path, split in splits.items() if split} if len(is_training) == 2 else {}
 
 
+def _words(path: str) -> str:
+    """In lower case. TrainSet is two words."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path).lower()
+
+
 def _parts(path: str) -> list[str]:
-    """The names of its folders and its own, without the extension, in lower case. TrainSet is two words."""
-    *folders, name = PurePath(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path).lower()).parts
+    """The names of its folders and its own, without the extension."""
+    *folders, name = _words(path).split(os.sep)
     ending = extension(name)
     return [*folders, name[: name.rindex(ending)] if ending and not _split_of([ending]) else name]
 

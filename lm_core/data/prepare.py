@@ -110,12 +110,13 @@ def _write_unsplit(config: DataConfig, tokenizer: Tokenizer, scratch: Path) -> S
 
 def find_cached(fingerprint: str) -> Corpus | None:
     """The corpus that a run was trained on, if the cache still has it."""
+    found = []
     for name in ("corpora", "downloads"):
-        for manifest in cache_folder(name).glob(f"[!.]*/{MANIFEST}"):
-            with contextlib.suppress(UserError):
-                if is_prepared(manifest.parent) and read_manifest(manifest.parent).get("fingerprint") == fingerprint:
-                    return read_corpus(manifest.parent)
-    return None
+        for path in cache_folder(name).glob(f"[!.]*/{MANIFEST}"):
+            with contextlib.suppress(UserError, OSError):
+                if is_prepared(path.parent) and read_manifest(path.parent).get("fingerprint") == fingerprint:
+                    found.append(read_corpus(path.parent))
+    return max(found, key=lambda corpus: all(corpus.reports.values()), default=None)  # Format 1 has no report.
 
 
 def _prepared_folder(source: DataConfig, meter: Meter) -> Path | None:

@@ -16,6 +16,7 @@ from lm_core.data.store import SPLITS, is_prepared, is_versioned
 from lm_core.errors import UserError, require, suggest
 from lm_core.storage.buckets import UNFINISHED
 from lm_core.storage.meter import Meter
+from lm_core.storage.paths import is_bucket
 from lm_core.storage.remote import localise
 
 Inputs = dict[str, list[File]]
@@ -35,6 +36,8 @@ class Selection:
         self.left_out: dict[str, dict[str, int]] = {}
         """For each reason, the paths and their sizes."""
         self.roots: list[str] = []
+        self.origins: dict[str, str] = {}
+        """Where each file came from. A copy in the cache has lost the names of the folders above it."""
         files = self._find(config.paths)
         given = {"validation": config.validation_path, "test": config.test_path}
         self.inputs: Inputs = {"train": files} | {name: self._find([path]) for name, path in given.items() if path}
@@ -49,12 +52,12 @@ class Selection:
     def _honour_names(self) -> None:
         files, given = self.inputs["train"], self.inputs.keys() - {"train"}
         taken = {os.path.abspath(file.path) for split in given for file in self.inputs[split]}
-        names = naming.own_splits([file.path for file in files if file.format != "builtin"])
+        names = naming.own_splits([self.origins[file.path] for file in files if file.format != "builtin"])
         if not names:
             return
         self.inputs["train"] = []
         for file in files:
-            split = names.get(file.path, "train")
+            split = names.get(self.origins[file.path], "train")
             if os.path.abspath(file.path) in taken:
                 continue
             if split in given:
@@ -68,9 +71,12 @@ class Selection:
         files: dict[str, File] = {}
         for path in paths:
             try:
-                files |= {os.path.abspath(file.path): file for file in self._expand(localise(path, self.meter))}
+                found = self._expand(local := localise(path, self.meter))
             except OSError as error:
                 raise unreadable(error.filename, error) from error
+            for file in found:
+                files[os.path.abspath(file.path)] = file
+                self.origins[file.path] = path + file.path.removeprefix(local) if is_bucket(path) else file.path
         return list(files.values())
 
     def _expand(self, path: str) -> list[File]:
