@@ -147,6 +147,13 @@ def test_what_a_tokenizer_drops_is_said_too(tmp_path, command):
     assert "unknown words" in errors
 
 
+def test_end_markers_that_separate_nothing_are_counted_with_a_remedy(tmp_path, monkeypatch):
+    said = listen(monkeypatch)
+    corpus_at(write(tmp_path / "a.txt", "<|endoftext|>".join(SENTENCES)))
+    assert any(line.startswith("199 <|endoftext|> markers") and "data.separator" in line for line in said)
+    assert corpus_at(tmp_path / "a.txt", separator="<|endoftext|>").documents == 200
+
+
 def test_blank_records_are_counted(tmp_path, monkeypatch):
     said = listen(monkeypatch)
     corpus_at(write(tmp_path / "a.jsonl", json_lines([None, *SENTENCES, " "])))

@@ -43,11 +43,14 @@ class Passage(NamedTuple):
 
 
 def read(file: File, meter: Meter, counts: collections.Counter[str] | None = None) -> Iterator[Passage]:
-    """Blank documents are left out. Those that are records are counted in `counts`."""
+    """Blank documents are left out. `counts` gets the blank records, and the end markers that separate nothing."""
     if file.format == "builtin":
         yield from (Passage(text, file, number) for number, text in enumerate(BUILTIN[file.path](), 1))
     elif file.format == "text":
-        yield from _running_text(file, meter)
+        for passage in _running_text(file, meter):
+            if counts is not None and file.separator is None and (markers := passage.text.count(END_MARKER)):
+                counts["markers"] += markers
+            yield passage
     else:
         for line, text in _RECORDS[file.format](file, meter):
             if text and len(text) > streams.RECORD_LIMIT:

@@ -55,6 +55,9 @@ def _files(report: Report) -> list[tuple[int, str]]:
         lines.append((logging.INFO if reason in ROUTINE else logging.WARNING, f"Left out ({reason}): {listed(files)}."))
     if blank := report.get("blank"):
         lines.append((logging.INFO, f"Left out {blank:,} records whose text is blank or null."))
+    if markers := report.get("markers"):
+        remedy = "If they should, set data.separator='<|endoftext|>'."
+        lines.append((logging.WARNING, f"{markers:,} <|endoftext|> markers inside lines end no document. {remedy}"))
     if copies := report.get("copies"):
         lines.append((logging.WARNING, f"Left out {copies:,} documents that are also in a held-out file."))
     return lines

@@ -39,7 +39,7 @@ class Splitter:
         self.sources, self.config, self.meter = sources, config, meter
         self.ends = 1 - (config.validation_fraction + config.test_fraction), 1 - config.test_fraction
         self.counts: collections.Counter[str] = collections.Counter()
-        """The blank records and the copies that the latest pass left out."""
+        """What the latest pass met that the report mentions: blank records, copies and end markers."""
         self.repeats: dict[str, tuple[int, int, int]] = {}
         """For each held-out split of makemore's shuffle: the items that also train, all items, and their bytes."""
 
