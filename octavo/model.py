@@ -54,7 +54,10 @@ class Model(Trained):
         """
         prompts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(num_samples)]
         generation = generate(self, prompts, Sampling(**sampling), on_text)
-        if self.context_length and (getattr(self.config, "sliding_window", None) or 2**31) > self.context_length:
+        if (
+            self.context_length
+            and (self.config.attention_window or self.config.lookback or 2**31) > self.context_length
+        ):
             lengths = {text: len(self.tokenizer.encode_prompt(text)) for text in set(prompts)}
             longest = max(lengths[text] + len(s.token_ids) for text, s in zip(prompts, generation.samples, strict=True))
             if longest > self.context_length:

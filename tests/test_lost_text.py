@@ -1,6 +1,7 @@
 """Text that a tokenizer cannot spell is refused, or else reported and charged for."""
 
 import dataclasses
+import json
 import math
 import random
 
@@ -17,6 +18,7 @@ from lm_core.data.prepare import open_unsplit
 from lm_core.data.tokenizer import END, Tokenizer, byte_pair_tokenizer, character_tokenizer, word_tokenizer
 from octavo import DataConfig, UserError
 from tests.corpora import SENTENCES, WORDS, corpus_of, json_lines, write
+from tests.helpers import mlp_config
 
 LETTERS = [END, *"thecal \n"]
 VOCABULARY = {token: index for index, token in enumerate(LETTERS)}
@@ -131,3 +133,22 @@ def test_the_harness_is_not_given_credit_for_an_unknown_word_either(uniform_word
     scores = ask(uniform_words, "loglikelihood", ("the", " cat"), ("the", " кошка"))
     assert scores == [(pytest.approx(token), False), (pytest.approx(token + word), False)]
     assert ask(uniform_words, "loglikelihood_rolling", ("the кошка",)) == pytest.approx([2 * token + word])
+
+
+def test_training_and_compare_report_unknown_words_and_rank_no_run_by_them(command, text_file, tmp_path, caplog):
+    for tokenizer in ("byte", "word"):
+        settings = {"data.format": "text", "data.tokenizer": tokenizer, "data.min_count": 3, "steps": 10}
+        octavo.train(mlp_config(text_file, settings), tmp_path / tokenizer)
+    assert "unknown words" in caplog.text
+    byte, word = octavo.compare(tmp_path)
+    assert [row.settings["data.tokenizer"] for row in (byte, word)] == ["byte", "word"]
+    assert word.metrics["validation/unknown_share"].mean > 0.5
+    assert "unknown_share" in command("compare", tmp_path)[1]
+    _, output, errors = command("eval", f"--model={tmp_path / 'word'}", "--split=validation")
+    assert f"{word.metrics['validation/unknown_share'].mean:.2%}" in output
+    assert "unknown words" in errors
+
+    record, metrics = tmp_path / "word/config.json", tmp_path / "word/metrics.jsonl"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
+    metrics.write_text(metrics.read_text().replace("unknown_share", "other"))
+    assert "validation/bits_per_byte" not in octavo.compare(tmp_path)[1].metrics

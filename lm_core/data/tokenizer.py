@@ -46,7 +46,7 @@ class Tokenizer:
     generation: dict[str, Any] = field(default_factory=dict)
     """The `generation_config.json` of the model that it came with."""
     context_length: int | None = None
-    """The positions that its model was trained for, if that model was imported or had a parent."""
+    """The positions that a run was trained for, if it had a parent. That counts its parent's training too."""
     format: int = FORMAT
     """Format 1 had its own rule for corpora, which its runs need in order to resume on the same tokens."""
 
@@ -158,10 +158,9 @@ class Tokenizer:
         """For any text but the corpus that it was stored with."""
         return self if self.format == FORMAT else replace(self, format=FORMAT)
 
-    def files(self) -> dict[str, str]:
-        """The two files that `AutoTokenizer` loads, by name. Tokenizers with equal files behave alike."""
-        ours = {"format": self.format, "bos_token": self.start}
-        ours |= {name: value for name in ("generation", "context_length") if (value := getattr(self, name))}
+    def files(self, **more: Any) -> dict[str, str]:
+        """The two files that `AutoTokenizer` loads, by name. Tokenizers with equal files can share a corpus."""
+        ours = {"format": self.format, "bos_token": self.start, "generation": self.generation, **more}
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": self.start,
@@ -170,13 +169,13 @@ class Tokenizer:
             "split_special_tokens": self.split_special_tokens,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],  # transformers 4 would add token_type_ids.
-            OURS: ours,
+            OURS: {name: value for name, value in ours.items() if value},
         }
         config = json.dumps(settings, indent=2, sort_keys=True)
         return {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": config}
 
     def save(self, folder: PathLike) -> None:
-        for name, text in self.files().items():
+        for name, text in self.files(context_length=self.context_length).items():
             epath.Path(folder, name).write_bytes(text.encode())
 
     @classmethod

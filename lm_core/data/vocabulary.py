@@ -1,6 +1,5 @@
 """The tokenizer that `data.tokenizer` names: learned from the corpus, read from a file, or fetched from the hub."""
 
-import dataclasses
 import heapq
 import os
 import random
@@ -25,11 +24,6 @@ def fixed_tokenizer(name: str) -> Tokenizer | None:
     """None for those that depend on the corpus."""
     if name in LEARNED_TOKENIZERS:
         return byte_pair_tokenizer([], 257) if name == "byte" else None
-    # A model that starts afresh has not learned the positions of the one that its tokenizer came from.
-    return dataclasses.replace(_find(name).upgraded(), context_length=None)
-
-
-def _find(name: str) -> Tokenizer:
     path = epath.Path(os.path.expanduser(name))
     if path.exists():
         return Tokenizer.load(path) if path.is_dir() else Tokenizer.load(path.parent, path.name)

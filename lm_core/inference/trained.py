@@ -46,8 +46,14 @@ class Trained:
     offloaded: Offloaded | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", self.tokenizer.upgraded())
         object.__setattr__(self, "stop_ids", self.stop_ids or self.tokenizer.stop_ids)
         object.__setattr__(self, "context_length", self.context_length or self.tokenizer.context_length)
+
+    @property
+    def longest_context(self) -> int:
+        """What an export declares, and a child keeps."""
+        return self.context_length or max(self.seq_len, self.config.attention_window or 0)
 
     def require_finite(self, values: ArrayLike) -> None:
         """Call it on whatever is reported of this model's outputs."""

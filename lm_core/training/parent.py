@@ -38,6 +38,7 @@ class WarmStart:
     step: int | None
     variables: Variables
     attention_window: int | None
+    context_length: int
     first_step = 0
 
     def check(self, config: Config, mesh: Mesh) -> None:
@@ -64,6 +65,7 @@ class Branch:
         self.run, self.model, self.tokenizer = run, run.config.model, run.tokenizer
         self.step = self.first_step = step
         self.attention_window = self.model.attention_window
+        self.context_length = self.tokenizer.context_length or max(run.config.data.seq_len, self.attention_window or 0)
 
     def check(self, config: Config, mesh: Mesh) -> None:
         parent, changes = self.run.config, differences(self.run.config, config)
@@ -99,9 +101,8 @@ def open_parent(config: Config, load: Load) -> WarmStart | Branch | None:
         return Branch(run, step)
     require(not config.init_state, f"init_state needs a run folder, and {config.init_from} is none.")
     model = load(config.init_from, step or config.init_step)
-    return WarmStart(
-        model.config, model.tokenizer, step, model.variables, model.config.attention_window or model.context_length
-    )
+    window = model.config.attention_window or model.context_length
+    return WarmStart(model.config, model.tokenizer, step, model.variables, window, model.longest_context)
 
 
 def _shapes(config: Config) -> list[tuple[object, tuple[int, ...]]]:

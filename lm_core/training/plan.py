@@ -83,9 +83,9 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
     parent = None if run else open_parent(config, load)
     with hosts.together():
         if run:
-            corpus = reopen_corpus(run, config)
+            corpus = dataclasses.replace(reopen_corpus(run, config), tokenizer=run.tokenizer)
         else:
-            corpus = open_corpus(config.data, parent.tokenizer if parent else None)
+            corpus = _open_new_corpus(config, parent)
             config = resolved(config, corpus, parent)
     hosts.require_equal(corpus.fingerprint, f"The hosts find different data at {config.data.path}. Give all the same.")
     hosts.require_equal(config.model.dtype, "The hosts have different hardware. Set model.dtype.")
@@ -114,6 +114,14 @@ def resolved(config: Config, corpus: Corpus, parent: WarmStart | Branch | None) 
     # Tuning on short windows must not take from a model the long ones that it has learned.
     window = max(config.data.seq_len, (parent.attention_window if parent else None) or 0)
     return dataclasses.replace(config, model=model.resolve(corpus.tokenizer.vocab_size, window))
+
+
+def _open_new_corpus(config: Config, parent: WarmStart | Branch | None) -> Corpus:
+    """With the tokenizer that the run will store. A prepared corpus has the parent's ids, but not its settings."""
+    corpus = open_corpus(config.data, parent.tokenizer if parent else None)
+    context_length = max(parent.context_length, config.data.seq_len) if parent else None
+    tokenizer = dataclasses.replace((parent or corpus).tokenizer, context_length=context_length)
+    return dataclasses.replace(corpus, tokenizer=tokenizer)
 
 
 def _resumable_step(folder: epath.Path, config: Config) -> int:

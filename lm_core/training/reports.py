@@ -17,7 +17,7 @@ from lm_core.errors import Diverged
 from lm_core.inference.probe import probe
 from lm_core.inference.sampling import Sampling, generate
 from lm_core.inference.scoring import Score, count_windows, score_batches
-from lm_core.inference.trained import Trained
+from lm_core.inference.trained import NotFinite, Trained
 from lm_core.mesh import fetch
 from lm_core.model import Variables
 from lm_core.optimizer import TrainState
@@ -114,6 +114,8 @@ class Reports:
         if not math.isfinite(total.loss):
             raise Diverged(step)
         metrics = {"validation/loss": total.loss, "validation/bits_per_byte": total.bits_per_byte}
+        if total.lost_bytes:
+            metrics["validation/unknown_share"] = total.unknown_share
         if len(scores) > 1:
             metrics |= {f"validation/loss/{name}": score.loss for name, score in scores.items()}
         return metrics
@@ -124,7 +126,10 @@ class Reports:
 
     def samples(self, variables: Variables) -> list[str]:
         count, length = (8, 32) if self._config.data.format == "list" else (2, 128)
-        drawn = generate(self.model(variables), [""] * count, Sampling(max_tokens=length, temperature=0.8))
+        try:
+            drawn = generate(self.model(variables), [""] * count, Sampling(max_tokens=length, temperature=0.8))
+        except NotFinite:  # Whether the run has diverged is for its losses and weights to say.
+            return ["(The model's outputs are NaN or infinite.)"]
         return [sample.text for sample in drawn.samples]
 
     def write_embeddings(self, variables: Variables) -> None:

@@ -76,14 +76,13 @@ def write_folder(model: Trained, out: Path, dtype: str | None = None, max_shard_
 
     import safetensors.numpy
 
-    tokenizer, generation = model.tokenizer.upgraded(), _generation_settings(model)
+    tokenizer, generation = model.tokenizer, _generation_settings(model)
     tokens = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     tokens |= {name: generation[name] for name in ("pad_token_id",) if name in tokenizer.generation}
-    positions = model.context_length or max(model.seq_len, config.sliding_window or 0)
     with _staged(out) as folder:
         # The folder's own files say these, and a second copy would go stale when somebody edits them.
         dataclasses.replace(tokenizer, generation={}, context_length=None).save(folder)
-        _write_json(folder / "config.json", write_settings(config, positions) | tokens)
+        _write_json(folder / "config.json", write_settings(config, model.longest_context) | tokens)
         _write_json(folder / "generation_config.json", generation)
         files: dict[str, str] = {}
         size = 0

@@ -1,6 +1,7 @@
 """Finding runs, and reading what each one reached."""
 
 import functools
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,8 @@ import numpy as np
 from etils import epath
 
 from lm_core.config import Config
+from lm_core.data.coverage import is_lossless
+from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError, require
 from lm_core.runs.code import Code
 from lm_core.runs.folder import is_run, made_by, read_metrics, read_record
@@ -18,6 +21,8 @@ from lm_core.storage.files import as_folder, entries
 from lm_core.storage.paths import PathLike
 from octavo.model import load
 from octavo.sweeps.outcome import Evaluation, Outcome
+
+log = logging.getLogger(__name__)
 
 Status = Literal["finished", "diverged", "pruned", "unfinished"]
 
@@ -78,6 +83,9 @@ def read_result(folder: epath.Path) -> Result:
     if step < settings["steps"]:
         return result("pruned" if outcome and outcome.status == "pruned" else "unfinished", step, {})
     metrics = _logged(records, settings) | (outcome.scores if outcome else {})
+    if record["format_version"] == 1 and _credits_lost_text(folder, metrics):
+        log.warning("%s logged bits per byte with no charge for lost text. It is left out; `eval` gives it.", folder)
+        metrics = {name: value for name, value in metrics.items() if not name.endswith("/bits_per_byte")}
     return result("finished", step, metrics, outcome.scored if outcome else {})
 
 
@@ -89,6 +97,11 @@ def with_scores(result: Result, evaluation: Evaluation) -> Result:
     except UserError as error:
         raise UserError(f"{result.folder}: {error}") from error
     return replace(result, metrics=result.metrics | scores, scored=result.scored | evaluation.parts)
+
+
+def _credits_lost_text(folder: epath.Path, metrics: dict[str, float]) -> bool:
+    """Format 1 counted the bytes of an unknown word as predicted."""
+    return "validation/unknown_share" not in metrics and not is_lossless(Tokenizer.load(folder))
 
 
 def _logged(records: list[dict[str, Any]], settings: dict[str, Any]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from octavo.comparison.rows import Row, Spread
 from octavo.sweeps.names import short_keys
 
 LEFT_OUT = ("diverged", "pruned", "unfinished", "repeat")
+SHOWN_IF_ANY = ("/skipped", "/unknown_share")
 
 
 def setting_names(rows: Sequence[Row]) -> list[str]:
@@ -27,7 +28,7 @@ def readable_table(rows: Sequence[Row], more_metrics: Sequence[str] = ()) -> tup
         require(name in known or not known, f"No finished run has the metric {name!r}. {suggest(name, known)}")
     losses = rows[0].ranked_by, rows[0].ranked_by.replace("validation", "test")
     usual = [name for name in known if name in losses or name.endswith("/accuracy")]
-    usual += [name for row in rows for name, (mean, _) in row.metrics.items() if name.endswith("/skipped") and mean]
+    usual += [name for row in rows for name, (mean, _) in row.metrics.items() if name.endswith(SHOWN_IF_ANY) and mean]
     metrics = list(dict.fromkeys([*usual, *more_metrics, "seconds"]))
     sizes = {"active": "active_parameters", "total": "total_parameters"}
     if all(row.active_parameters == row.total_parameters for row in rows):
