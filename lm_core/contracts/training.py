@@ -5,10 +5,12 @@ import functools
 import json
 import math
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict
@@ -44,19 +46,14 @@ def lacks_gradients(config: Config) -> str | None:
 
 
 def loss_has_another_gradient() -> str | None:
-    logits, targets = np.random.default_rng(0).normal(0, 9, (4, 8)).astype(np.float32), np.arange(4)
+    def gradient(loss: Callable[..., Array], logits: Array) -> Array:
+        return jax.grad(lambda logits: loss(logits, jnp.arange(len(logits))).sum())(logits)
 
-    def gradients(logits: Array) -> list[Array]:
-        both = softmax_cross_entropy, softmax_cross_entropy.fun
-        return [jax.grad(lambda logits, f=f: f(logits, targets).sum())(logits) for f in both]  # type: ignore[misc]
-
+    both = quick_jit(lambda logits: [gradient(f, logits) for f in (softmax_cross_entropy, softmax_cross_entropy.fun)])
     with jax.set_mesh(None):
-        written, derived = quick_jit(gradients)(logits)
-    return (
-        None
-        if np.allclose(written, derived, atol=1e-5)
-        else "the cross-entropy was edited, and its hand-written gradient was not. Add a LossTerm"
-    )
+        written, derived = both(np.random.default_rng(0).normal(0, 9, (4, 8)).astype(np.float32))
+    problem = "the cross-entropy was edited, and its hand-written gradient was not. Add a LossTerm instead"
+    return None if np.allclose(written, derived, atol=1e-5) else problem
 
 
 def meshes_disagree(config: Config) -> str | None:
