@@ -4,28 +4,17 @@ import dataclasses
 import logging
 import sys
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import octavo
-from lm_core.data.batches import Layout, Windows
-from lm_core.mesh import load_rows
-from lm_core.model import NO_DOMAIN, Inputs
-from lm_core.placement import MeshConfig, abstract_variables, shardings
-from lm_core.training.step import compute_gradients
 from moe_lm.routers import AllExperts, ByDomain, DocumentPool, LossFree, TopK, Tree
 from tests.helpers import (
     ROOT,
     StopAt,
-    assert_close,
     assert_identical,
     init,
-    logits,
     moe_config,
     on_devices,
-    random_batch,
     run_python,
     tiny,
 )
@@ -34,52 +23,23 @@ ROUTERS = [TopK(), LossFree(), AllExperts(), Tree(), DocumentPool(), ByDomain(gr
 each_router = pytest.mark.parametrize("router", ROUTERS, ids=lambda router: type(router).__name__)
 
 
-def scores(model, rows):
-    batch = Layout(24, 0, 0, 0).batch(Windows(jnp.array(rows), jnp.full(len(rows), NO_DOMAIN)))
-    return logits(model, init(model), batch.inputs)
+def check(router, *contracts):
+    config = moe_config("unused", {"model.router": router, "model.shared_expert_dim": 8})
+    return [finding for finding in octavo.check(config, contracts) if finding.status != "kept"]
 
 
 @each_router
-def test_no_router_looks_ahead_or_at_other_documents_or_rows(router):
-    model, rng = tiny(router=router, num_layers=1), np.random.default_rng(0)
-    before, after = rng.integers(1, 27, (2, 2, 25))
-    before[0, 8] = 0
-    after[0, 8:18] = before[0, 8:18]
-    assert_close(scores(model, after)[0, 8:18], scores(model, before)[0, 8:18], 1e-6)
+def test_no_router_looks_ahead_or_at_other_documents_or_rows_and_all_decode_as_they_score(router):
+    assert not check(router, "look-ahead", "documents", "rows", "decoding")
 
 
-@each_router
-def test_sampling_routes_as_scoring_does(router, moe_run):
-    config = tiny(router=router, num_layers=1)
-    model = dataclasses.replace(moe_run, config=config, variables=init(config))
-    prompts = ["ko", "sa re ti"]
-    for prompt, sample in zip(prompts, model.sample(prompts, max_tokens=12, temperature=0).samples, strict=True):
-        ids = model.tokenizer.encode_prompt(prompt)
-        row = ids + sample.token_ids
-        best = scores(config, [row + [1] * (25 - len(row))] * 2)[0, :, : model.tokenizer.vocab_size].argmax(axis=1)
-        assert best[len(ids) - 1 : len(row) - 1].tolist() == sample.token_ids
-
-
-def gradients_and_state(routers):
-    batch, results = jax.device_get(random_batch(4, 8)), []
-    batch = batch._replace(inputs=Inputs(*batch.inputs[:3], np.arange(4, dtype=np.int32)))
-    for router in routers:
-        model = tiny(router=router, num_layers=1, shared_expert_dim=8)
-        config, mesh = octavo.Config(model=model, data=octavo.DataConfig(path="unused")), MeshConfig().build(model)
-        variables = jax.device_put(init(model), shardings(abstract_variables(model, mesh)))
-        with jax.set_mesh(mesh):
-            rows = load_rows(lambda mine: jax.tree.map(lambda x: x[mine], batch), 4, mesh)
-            result = jax.jit(compute_gradients, static_argnums=0)(config, variables, rows, jax.random.key(0))
-        results.append(jax.device_get(result))
-    return results
+def check_training():
+    return [finding for router in ROUTERS[1:] for finding in check(router, "gradients", "meshes")]
 
 
 @pytest.mark.slow
 def test_every_router_learns_and_learns_the_same_on_a_mesh():
-    expected = gradients_and_state(ROUTERS[1:])
-    assert_close(on_devices(2, gradients_and_state, ROUTERS[1:]), expected)
-    for gradients, _, _ in expected:
-        assert all(leaf.any() for leaf in jax.tree.leaves(gradients["layer_0"]["experts"]["router"]))
+    assert not on_devices(2, check_training)
 
 
 @each_router

@@ -32,7 +32,7 @@ def abstract_state(config: Config, mesh: Mesh | AbstractMesh) -> TrainState:
 
     def place(path: tuple[object, ...], array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         owner = next((params[path[start:]] for start in range(len(path)) if path[start:] in params), None)
-        return placed(array, mesh, owner.sharding.spec if owner and owner.shape == array.shape else P())
+        return placed(array, mesh, owner.sharding.spec if owner is not None and owner.shape == array.shape else P())
 
     state = jax.eval_shape(lambda variables: new_state(config, variables), variables)
     return jax.tree.map_with_path(place, state)._replace(variables=variables)
