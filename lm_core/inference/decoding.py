@@ -1,4 +1,4 @@
-"""Decoding one batch: the prompts in one pass, then a compiled loop of one token a step."""
+"""Decoding one batch: the prompts in one pass, then a compiled loop of one token per step."""
 
 import functools
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Task files: JSON Lines, an item a line. Prompts are those of lm-evaluation-harness."""
+"""Task files: JSON Lines, one item per line. Prompts are those of lm-evaluation-harness."""
 
 import hashlib
 import json
@@ -67,8 +67,8 @@ def _read_items(path: epath.Path) -> Iterator[Item]:
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
-            raise UserError(f"{place} is not JSON: {error.msg}. A task file has one object a line.") from None
-        require(isinstance(record, dict), f"{place} is not a JSON object. A task file has one object a line.")
+            raise UserError(f"{place} is not JSON: {error.msg}. A task file has one object per line.") from None
+        require(isinstance(record, dict), f"{place} is not a JSON object. A task file has one object per line.")
         if "goal" in record and "label" not in record:
             labels = labels or _read_labels(path, len(lines))
             record["label"] = labels[index]
