@@ -5,6 +5,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +36,16 @@ VOWELS = "aeiouæøœаеиоуыэюяієαεηιουω"  # noqa: RUF001
 SIDES = [(1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class PlotOptions:
+    dims: tuple[int, int] | None = None
+    """Two dimensions to plot, from 0. By default a table wider than two is projected on its principal components."""
+    count: int = 10
+    """Neighbours per token."""
+    max_labels: int = MAX_LABELS
+    """The most tokens that the plot names."""
+
+
 def kind(label: str, has_words: bool) -> str:
     text = label.removeprefix("␣")
     if not text.isalpha():
@@ -49,7 +60,7 @@ def kind(label: str, has_words: bool) -> str:
 def draw(
     projection: Projection, labels: list[str], title: str, marked: Sequence[int] = (), max_labels: int = MAX_LABELS
 ) -> "Figure":
-    """`marked` tokens are ringed, and labelled first."""
+    """`marked` tokens are circled, and labelled first."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.colors import to_rgba_array
     from matplotlib.figure import Figure
@@ -63,9 +74,9 @@ def draw(
     if (kinds == "word").any():
         kinds[np.isin(kinds, ["vowel", "other letter"])] = "word"
     size, colours = 40 if is_small else 12, to_rgba_array(list(KINDS.values()))[[*map(list(KINDS).index, kinds)], :3]
-    # A crowd is pale, so that labels read on top of it, and is drawn as an image, so that an SVG or a PDF stays small.
-    crowd = colours if is_small else 1 - 0.22 * (1 - colours)
-    axes.scatter(points[::-1, 0], points[::-1, 1], size, crowd[::-1], linewidths=0, rasterized=not is_small)
+    # A large vocabulary's dots are pale, so that labels stay legible, and rasterized, so that an SVG stays small.
+    fill = colours if is_small else 1 - 0.22 * (1 - colours)
+    axes.scatter(points[::-1, 0], points[::-1, 1], size, fill[::-1], linewidths=0, rasterized=not is_small)
     for name, colour in KINDS.items():
         if name in kinds:
             axes.scatter([], [], 40, colour, linewidths=0, label=name)
@@ -78,16 +89,16 @@ def draw(
 
     # Learned vocabularies list frequent tokens first, after an alphabet of which much is never seen.
     by_frequency = sorted(range(len(labels)), key=lambda token: len(labels[token]) < 2 or "\\x" in labels[token])
-    # Tokens far from the crowd would otherwise go unnamed, and they are the ones that a reader asks about.
+    # One token per grid cell comes first. Otherwise outliers, which a reader asks about, would go unnamed.
     cells = (np.floor((points - points.min(axis=0)) / (np.ptp(points, axis=0) + 1e-30) * 15) @ (16, 1))[by_frequency]
-    one_a_cell = [by_frequency[index] for index in np.sort(np.unique(cells, return_index=True)[1])]
-    order = list(dict.fromkeys([*marked, *one_a_cell, *by_frequency]))[: 3 * max_labels]
+    one_per_cell = [by_frequency[index] for index in np.sort(np.unique(cells, return_index=True)[1])]
+    order = list(dict.fromkeys([*marked, *one_per_cell, *by_frequency]))[: 3 * max_labels]
     families, (title, *texts) = _fonts_for([title, *(_shorten(labels[token]) for token in order)])
     heading = axes.set_title(title, loc="left", family=families, parse_math=False)
     figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
     figure.set_layout_engine("none")
 
-    placer = Placer(axes, points if is_small else points[list(marked)])
+    placer = LabelPlacer(axes, points if is_small else points[list(marked)])
     labelled: list[int] = []
     for token, text in zip(order, texts, strict=True):
         if len(labelled) == max_labels:
@@ -105,18 +116,18 @@ def draw(
     return figure
 
 
-class Placer:
+class LabelPlacer:
     """Puts each label beside its dot, where it covers no earlier label and no labelled dot."""
 
     def __init__(self, axes: "Axes", dots: np.ndarray) -> None:
-        self.axes, self.pixels_a_point = axes, axes.figure.dpi / 72
+        self.axes, self.pixels_per_point = axes, axes.figure.dpi / 72
         axes.autoscale_view()
         axes.set_autoscale_on(False)
         centres = axes.transData.transform(dots)
-        self.taken = np.hstack([centres - 3 * self.pixels_a_point, centres + 3 * self.pixels_a_point])
+        self.taken = np.hstack([centres - 3 * self.pixels_per_point, centres + 3 * self.pixels_per_point])
 
     def is_covered(self, point: np.ndarray) -> bool:
-        return self._overlaps(self.axes.transData.transform(point), 2 * self.pixels_a_point)
+        return self._overlaps(self.axes.transData.transform(point), 2 * self.pixels_per_point)
 
     def place(self, point: np.ndarray, text: str, gaps: Iterable[float], style: dict[str, Any]) -> bool:
         """Tries each side at each gap, in points. A label past the first gap gets a line to its dot."""
@@ -124,7 +135,7 @@ class Placer:
         label = axes.text(point[0], point[1], text, ha="center", va="center", parse_math=False, zorder=4, **style)
         half = np.array(label.get_window_extent().size) / 2 + 1
         for (attempt, gap), side in itertools.product(enumerate(gaps), np.array(SIDES)):
-            corner = dot + side / np.linalg.norm(side) * gap * self.pixels_a_point
+            corner = dot + side / np.linalg.norm(side) * gap * self.pixels_per_point
             centre = corner + side * half
             is_inside = (centre - half > axes.bbox.min).all() and (centre + half < axes.bbox.max).all()
             if is_inside and not self._overlaps(centre, half):

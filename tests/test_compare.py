@@ -138,11 +138,15 @@ def test_bad_outputs_are_refused_before_scoring_and_users_files_are_kept(plant, 
     plant("a", 1)  # It has no checkpoint, so scoring would end in another message.
     mine = tmp_path / "comparison.csv"
     mine.write_text("mine")
-    mistakes = {f"--out={tmp_path}": "not an earlier", f"--out={mine}/x": "--out", "--y=test/los": "'test/loss'"}
+    mistakes = {f"--out={tmp_path}": "not an earlier", f"--out={mine}/x": "--out", "--metric=test/los": "'test/loss'"}
+    mistakes |= {"--y=test/los": "'test/loss'", "--skip_unknown": "--task"}
     for flag, message in mistakes.items():
-        status, _, errors = command("compare", tmp_path / "runs", "--test", flag)
+        status, _, errors = command("compare", tmp_path / "runs", "--test", f"--out={tmp_path}/new", flag)
         assert (status, message in errors) == (2, True), errors
     assert mine.read_text() == "mine"
+    for out in ([], [f"--out={tmp_path}/one.csv"]):
+        status, _, errors = command("compare", tmp_path / "runs", "--x=seconds", *out)
+        assert (status, "axes of the plot" in errors) == (2, True), errors
     for out in ("one.csv", "all") * 2:
         assert command("compare", tmp_path / "runs", f"--out={tmp_path / out}")[0] == 0
     assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "all/comparison.csv").read_bytes()

@@ -95,11 +95,11 @@ def test_two_workers_one_of_them_killed_run_each_trial_once(command, sweep_file,
     assert "±" in output
 
 
-def test_a_diverged_trial_is_recorded_and_trials_share_their_program(names_file, tmp_path):
+def test_a_diverged_trial_is_recorded_and_trials_share_their_program(names_file, tmp_path, monkeypatch):
     config, over = mlp_config(names_file, QUICK), Sweep(grid={"optimizer.learning_rate": [1e38, 0.03, 0]})
-    misses = chunks._compile.cache_info().misses
+    monkeypatch.setattr(chunks, "_programs", {})
     assert list(statuses(sweep(config, over, tmp_path)).values()) == ["diverged", "finished", "finished"]
-    assert chunks._compile.cache_info().misses - misses <= 1
+    assert len(chunks._programs) == 1
     frozen = [
         r["validation/loss"]
         for r in read_metrics(as_folder(tmp_path / "learning_rate=0,seed=0"))
@@ -144,6 +144,9 @@ def test_a_stopped_or_busy_trial_is_left_and_later_finished_and_scored(names_fil
         (["--task={task}"], "the vocabulary has no ['?']"),
         (["--worker=2/2"], "from 0 to N - 1"),
         (["--sampler=optuna"], "--search"),
+        (["--draws=3"], "--search"),
+        (["--search_seed=3"], "--search"),
+        (["--skip_unknown"], "--task"),
     ],
 )
 def test_a_mistake_in_any_trial_stops_all_before_the_first(command, sweep_file, names_file, tmp_path, flags, message):
@@ -162,6 +165,23 @@ def test_a_dry_run_lists_the_trials_whatever_cluster_the_environment_names(comma
     folders = [tmp_path / f"runs/mine-sweep/learning_rate={rate},seed=5" for rate in (0.03, 0.001)]
     assert (status, json.loads(output)) == (0, [{"folder": str(f), "status": "not started"} for f in folders])
     assert not (tmp_path / "runs").exists()
+
+
+def test_flags_add_to_a_sweep_file_and_name_its_own_parts(command, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr("octavo.commands.sweep.sweep", lambda config, over, *_, **__: seen.append(over) or [])
+    (file := tmp_path / "gated.py").write_text(
+        (ROOT / "examples/gated_attention.py").read_text().replace("Gated()}", 'Gated(), "model.overrides": [FIRST]}')
+        + "FIRST = octavo.Override(layers=(0,))\n"
+        + "def get_sweep(): return octavo.Sweep(search={'seed': [0, 1]}, draws=3, test=True, tasks=['a'])\n"
+    )
+    grid = ["model.attention=Attention,Gated", "model.overrides.0.attention=None,Gated"]
+    status, _, errors = command("sweep", f"--sweep={file}", "--grid", *grid, "--search_seed=7", "--task=b", "--task=c")
+    assert status == 0, errors
+    (over,) = seen
+    assert (over.draws, over.search_seed, over.test, over.tasks) == (3, 7, True, ["a", "b", "c"])
+    names = [[type(part).__name__ for part in axis] for axis in over.grid.values()]
+    assert names == [["Attention", "Gated"], ["NoneType", "Gated"]]
 
 
 def test_optuna_prunes_and_its_workers_learn_from_each_other(adaptive, names_file, tmp_path, monkeypatch):

@@ -1,19 +1,19 @@
 """`octavo embeddings`"""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
-from tyro.conf import arg
+from tyro.conf import OmitArgPrefixes, arg
 
 from lm_core.errors import require
-from mlp_lm.embedding_plot import MAX_LABELS
+from mlp_lm.embedding_plot import PlotOptions
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
 from octavo.commands.repeated import Repeated, joined
 from octavo.embeddings import neighbours, plot_embeddings
 from octavo.model import model_name
 
-MOST_LISTED = 4096
+MAX_LISTED = 4096
 """With --json and no --near, every token of a vocabulary up to this size is listed."""
 
 
@@ -25,23 +25,27 @@ class Flags(ModelFlags):
     """A .png, .svg or .pdf file, or a folder. By default embeddings.png, and with --near or --json no plot."""
     near: Annotated[Repeated, arg(metavar="TOKEN [TOKEN ...]")] = ()
     """Tokens whose neighbours to list, and to mark in the plot."""
-    count: int = 10
-    """Neighbours of each token."""
-    dims: tuple[int, int] | None = None
-    """Two dimensions to plot, from 0. By default a table wider than two is projected on its principal components."""
-    max_labels: int = MAX_LABELS
-    """The most tokens that the plot names."""
+    options: OmitArgPrefixes[PlotOptions] = field(default_factory=PlotOptions)
 
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "embeddings", arguments)
-    near, model = joined(flags.near), replace(flags, kernel="cpu").load()  # No kernel runs, so none needs checking.
+    near, options = joined(flags.near), flags.options
+    out = flags.out or (None if near or flags.json else "embeddings.png")
+    require(
+        out or options == PlotOptions(count=options.count),
+        "--dims and --max_labels are for the plot, which --near and --json leave out. Pass --out to get it too.",
+    )
+    require(
+        near or flags.json or options.count == PlotOptions.count,
+        "--count is the number of neighbours to list. Pass --near too, or leave it out.",
+    )
+    model = replace(flags, kernel="cpu").load()  # No kernel runs, so none needs checking.
     listed = near or range(model.tokenizer.vocab_size if flags.json else 0)
-    require(near or len(listed) <= MOST_LISTED, f"{len(listed):,} tokens are too many to list. Name some with --near.")
-    found = neighbours(model, listed, count=flags.count) if listed else {}
-    if out := flags.out or (None if listed else "embeddings.png"):
-        options = {name: getattr(flags, name) for name in ("dims", "count", "max_labels")}
-        plot_embeddings(model, out, near=near, title=model_name(flags.model), **options)
+    require(near or len(listed) <= MAX_LISTED, f"{len(listed):,} tokens are too many to list. Name some with --near.")
+    found = neighbours(model, listed, count=options.count) if listed else {}
+    if out:
+        plot_embeddings(model, out, near=near, title=model_name(flags.model), **vars(options))
     if flags.json:
         terminal.print_json({token: [other._asdict() for other in others] for token, others in found.items()})
         return

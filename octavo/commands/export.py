@@ -14,14 +14,15 @@ class Flags(ModelFlags):
     out: str
     """A new or empty folder."""
     seq_len: int | None = None
-    """The context length to record for a run, in place of its `data.seq_len`."""
+    """The context length to record, in place of the model's own."""
 
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "export", arguments)
     out = destination(flags.out)  # Refused now, and not after a long load.
     lossless = replace(flags, dtype=flags.dtype or lossless_dtype(flags.model), kernel="cpu")
-    export(lossless.load(seq_len=flags.seq_len), out)
+    model = lossless.load(seq_len=flags.seq_len)
+    export(replace(model, context_length=flags.seq_len or model.context_length), out)
     if flags.json:
         terminal.print_json({"out": str(out), "files": sorted(path.name for path in out.iterdir())})
     else:

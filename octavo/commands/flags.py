@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import tyro
 
-import octavo
 from lm_core.backend.hosts import join_hosts
+from lm_core.config import Config
 from octavo.config_files import setting_at
+from octavo.model import Model, load
 
 T = TypeVar("T")
-ConfigFlags = Annotated[octavo.Config, tyro.conf.FlagConversionOff]
+ConfigFlags = Annotated[Config, tyro.conf.FlagConversionOff]
 
 
 def parse(flags: type[T], command: str, arguments: list[str], default: T | None = None) -> T:
@@ -42,10 +43,10 @@ def _with_values(arguments: list[str], default: object) -> Iterator[list[str]]:
             yield [argument]
 
 
-def pop_config(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """Takes out `--config`, which decides what the `--config.*` flags are."""
+def pop_config(arguments: list[str], flag: str = "--config") -> tuple[str | None, list[str]]:
+    """Takes out the flag that names a config file, since that file decides the other flags and their defaults."""
     parser = argparse.ArgumentParser(prog="octavo", add_help=False, allow_abbrev=False)
-    parser.add_argument("--config")
+    parser.add_argument(flag, dest="config")
     known, rest = parser.parse_known_args(arguments)
     return known.config, rest
 
@@ -67,10 +68,10 @@ class ModelFlags:
     json: bool = False
     """Print one JSON value."""
 
-    def load(self, **options: Any) -> octavo.Model:
+    def load(self, **options: Any) -> Model:
         join_hosts()
         given = {name: getattr(self, name) for name in ("step", "dtype", "kernel", "config", "allow_changed_code")}
-        return octavo.load(self.model, **given, **options)
+        return load(self.model, **given, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,5 +79,5 @@ class ScoringFlags(ModelFlags):
     seq_len: int | None = None
     """Tokens in a scoring window. By default a run's own, and an imported model's context up to 2,048."""
 
-    def load(self, **options: Any) -> octavo.Model:
+    def load(self, **options: Any) -> Model:
         return super().load(seq_len=self.seq_len, **options)

@@ -1,25 +1,26 @@
 """`octavo sweep`. It never joins other hosts: each worker trains its trials on its own devices."""
 
-import argparse
 import ast
 import contextlib
-import dataclasses
 import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any
 
-import octavo
+from tyro.conf import arg
+
+from lm_core.config import Config
 from lm_core.errors import UserError, require
 from lm_core.runs.folder import is_run
-from lm_core.settings import Settings
+from lm_core.settings import OWN, Settings
 from octavo.commands import terminal
-from octavo.commands.compare import show
 from octavo.commands.flags import ConfigFlags, parse, pop_config
 from octavo.commands.progress import TrainingDisplay
 from octavo.commands.repeated import Repeated, joined
 from octavo.comparison.rows import compare
+from octavo.comparison.table import readable_table
+from octavo.config_files import load_config
 from octavo.sweeps.running import TrialStatus, default_sweep_workdir, load_sweep, sweep
 from octavo.sweeps.space import Range, Space, Sweep, field_type
 
@@ -27,38 +28,32 @@ WORDS = {"none": None, "true": True, "false": False}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags:
-    """Train many variants of --config=FILE, or those of --sweep=FILE, a folder each. The same command resumes."""
+class Flags(Sweep):
+    """Train many variants of --config=FILE, or those of --sweep=FILE, one per folder. The same command resumes."""
 
+    # These three are text here, and add to those of the sweep file.
+    grid: Repeated = ()  # type: ignore[assignment]
+    """KEY=V1,V2 for each setting. Every combination is trained."""
+    search: Repeated = ()  # type: ignore[assignment]
+    """KEY=LOW:HIGH, KEY=LOW:HIGH:log or KEY=V1,V2. They are drawn together, and each draw gets the whole grid."""
+    tasks: Annotated[Repeated, arg(name="task")] = ()  # type: ignore[assignment]
+    """Task files to score each finished trial on."""
     config: ConfigFlags
     workdir: str
     """The folder that holds the trials, or a gs:// address."""
-    grid: Repeated = ()
-    """KEY=V1,V2 for each setting. Every combination is trained."""
-    search: Repeated = ()
-    """KEY=LOW:HIGH, KEY=LOW:HIGH:log or KEY=V1,V2. They are drawn together, and each draw gets the whole grid."""
-    draws: int = 10
-    """How many times the search draws."""
-    sampler: Literal["random", "optuna"] = "random"
-    """Optuna learns from earlier draws, and prunes those that fall behind."""
-    search_seed: int = 0
-    """Decides the draws."""
-    test: bool = False
-    """Score each finished trial on the test split."""
-    task: Repeated = ()
-    """Task files to score each finished trial on."""
-    skip_unknown: bool = False
-    """Leave out task items with characters or words that the vocabulary lacks."""
     worker: str = "0/1"
-    """I/N, from 0: this machine's share, of N that see the same workdir."""
+    """I/N: this machine is worker I, counted from 0, of N that see the same workdir."""
     dry_run: bool = False
     """Check the trials and list them, and train nothing."""
     json: bool = False
     """Print one JSON value: each trial's folder and status."""
 
+    def __post_init__(self) -> None:
+        """The sweep is checked once its axes are parsed."""
+
 
 class _Display(TrainingDisplay):
-    def on_start(self, config: octavo.Config, step: int) -> None:
+    def on_start(self, config: Config, step: int) -> None:
         self.latest.clear()
         for task in self.bar.task_ids:
             self.bar.remove_task(task)
@@ -80,24 +75,25 @@ def main(arguments: list[str]) -> None:
 
 def _parse(arguments: list[str]) -> tuple[Flags, Sweep]:
     name, arguments = pop_config(arguments)
-    parser = argparse.ArgumentParser(prog="octavo sweep", add_help=False, allow_abbrev=False)
-    parser.add_argument("--sweep")
-    known, arguments = parser.parse_known_args(arguments)
-    require(name or known.sweep or {"-h", "--help"} & set(arguments), "Pass --config=FILE and --grid, or --sweep=FILE.")
-    over = load_sweep(known.sweep) if known.sweep else Sweep()
-    shared = ("draws", "sampler", "search_seed", "test", "skip_unknown")
-    defaults = Flags(
-        config=octavo.load_config(name or known.sweep or "moe"),
-        workdir=default_sweep_workdir(known.sweep or name or "moe"),
-        **{key: getattr(over, key) for key in shared},
+    file, arguments = pop_config(arguments, "--sweep")
+    require(name or file or {"-h", "--help"} & set(arguments), "Pass --config=FILE and --grid, or --sweep=FILE.")
+    base = load_sweep(file) if file else Sweep()
+    lists: dict[str, Any] = {"grid": (), "search": (), "tasks": ()}
+    config, workdir = load_config(name or file or "moe"), default_sweep_workdir(file or name or "moe")
+    flags = parse(Flags, "sweep", arguments, Flags(config=config, workdir=workdir, **vars(base) | lists))
+    over = Sweep(
+        grid={**base.grid, **_axes(flags.config, joined(flags.grid), takes_ranges=False)},
+        search={**base.search, **_axes(flags.config, joined(flags.search), takes_ranges=True)},
+        tasks=[*base.tasks, *joined(flags.tasks)],
+        **{key: getattr(flags, key) for key in vars(base).keys() - lists.keys()},
     )
-    flags = parse(Flags, "sweep", arguments, defaults)
-    over = dataclasses.replace(
-        over,
-        grid={**over.grid, **_axes(flags.config, joined(flags.grid), takes_ranges=False)},
-        search={**over.search, **_axes(flags.config, joined(flags.search), takes_ranges=True)},
-        tasks=[*over.tasks, *joined(flags.task)],
-        **{key: getattr(flags, key) for key in shared},
+    require(
+        over.search or (over.draws, over.search_seed) == (base.draws, base.search_seed),
+        "--draws and --search_seed need something to draw: pass --search KEY=LOW:HIGH.",
+    )
+    require(
+        over.tasks or flags.skip_unknown == base.skip_unknown,
+        "--skip_unknown applies to tasks. Pass --task too, or leave it out.",
     )
     swept = Space(flags.config, over).swept_settings()
     for key in (a.removeprefix("--config.").partition("=")[0] for a in arguments if a.startswith("--config.")):
@@ -106,7 +102,7 @@ def _parse(arguments: list[str]) -> tuple[Flags, Sweep]:
     return flags, over
 
 
-def _axes(config: octavo.Config, texts: list[str], takes_ranges: bool) -> dict[str, Any]:
+def _axes(config: Config, texts: list[str], takes_ranges: bool) -> dict[str, Any]:
     axes: dict[str, Any] = {}
     for text in texts:
         key, _, values = text.removeprefix("config.").partition("=")
@@ -128,20 +124,26 @@ def _axes(config: octavo.Config, texts: list[str], takes_ranges: bool) -> dict[s
 
 def _value(text: str, types: tuple[Any, ...]) -> Any:
     """Text stays text for a setting that takes it. The config refuses a value of the wrong type, by name."""
-    if types and isinstance(types[0], type) and issubclass(types[0], Settings):
-        try:
-            return types[0].from_json({"type": text})
-        except (UserError, TypeError) as error:
-            raise UserError(
-                f"{text!r} names no {types[0].__name__} that works with its defaults. Give a class name, "
-                "or list the objects themselves in a sweep file: --sweep=FILE."
-            ) from error
     if text.lower() in WORDS and (str not in types or (text == "None" and type(None) in types)):
         return WORDS[text.lower()]
+    for kind in types:
+        if isinstance(kind, type) and issubclass(kind, Settings):
+            return _part(text, kind)
     if str not in types:
         with contextlib.suppress(ValueError, SyntaxError):
             return ast.literal_eval(text)
     return text
+
+
+def _part(name: str, kind: type[Settings]) -> Settings:
+    """The class of that name with its defaults: the user's own, or else Octavo's."""
+    for stored in (OWN + name, name):
+        with contextlib.suppress(UserError, TypeError):
+            return kind.from_json({"type": stored})
+    raise UserError(
+        f"{name!r} names no {kind.__name__} that works with its defaults. Give a class name, "
+        "or list the objects themselves in a sweep file: --sweep=FILE."
+    )
 
 
 def _report(trials: list[TrialStatus], flags: Flags) -> None:
@@ -151,6 +153,6 @@ def _report(trials: list[TrialStatus], flags: Flags) -> None:
     elif flags.dry_run:
         terminal.print_table(("trial", "status"), ((trial.folder.name, trial.status) for trial in trials))
     elif runs:
-        show(compare(runs))
+        terminal.print_table(*readable_table(compare(runs)))
     counts = ", ".join(f"{count} {status}" for status, count in Counter(trial.status for trial in trials).items())
     terminal.say(f"Trials in {flags.workdir}: {counts or 'none yet'}.")

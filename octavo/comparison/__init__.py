@@ -1,1 +1,1 @@
-"""Comparing runs: a row a setting with its seeds pooled, as a table, files and a plot."""
+"""Comparing runs: one row per setting, with its seeds pooled, as a table, files and a plot."""

@@ -1,4 +1,4 @@
-"""A comparison on disk."""
+"""Saving a comparison as CSV, JSON and a plot."""
 
 import io
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lm_core.errors import require
 from lm_core.storage.paths import PathLike
-from octavo.comparison.plot import plot
+from octavo.comparison.plot import PlotAxes, plot
 from octavo.comparison.rows import Row
 from octavo.comparison.table import to_csv
 from octavo.outputs import FILE_SUFFIXES, OutputFile
@@ -29,7 +29,7 @@ def output_files(out: PathLike) -> list[OutputFile]:
     return [OutputFile(out, f"comparison{suffix}", (suffix,), SIGNATURES[suffix]) for suffix in suffixes]
 
 
-def save_comparison(rows: Sequence[Row], out: PathLike, y: str | None = None, x: str = "active_parameters") -> None:
+def save_comparison(rows: Sequence[Row], out: PathLike, y: str | None = PlotAxes.y, x: str = PlotAxes.x) -> None:
     """Writes the CSV, the JSON and the plot into the folder `out`, or the one of them that `out` names."""
     files = output_files(out)
     for file in files:
@@ -38,6 +38,6 @@ def save_comparison(rows: Sequence[Row], out: PathLike, y: str | None = None, x:
         elif file.suffix == ".json":
             file.write(json.dumps([row.to_json() for row in rows], indent=2).encode())
         elif len(files) == 1 or any(row.metrics for row in rows):
-            picture = io.BytesIO()
-            plot(rows, y, x).savefig(picture, format="png", metadata={"Software": SIGNATURES[".png"]})
-            file.write(picture.getvalue())
+            image = io.BytesIO()
+            plot(rows, y, x).savefig(image, format="png", metadata={"Software": SIGNATURES[".png"]})
+            file.write(image.getvalue())

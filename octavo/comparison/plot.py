@@ -1,9 +1,10 @@
-"""Quality against active parameters, dense beside sparse; or any metric against any other figure."""
+"""The plot of a comparison: by default, loss against active parameters, with dense and sparse models apart."""
 
 import itertools
 import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lm_core.errors import require, suggest
@@ -20,21 +21,28 @@ MARKERS = "osD^vPX*"
 MAX_SERIES = 12
 
 
+@dataclass(frozen=True, kw_only=True)
+class PlotAxes:
+    x: str = "active_parameters"
+    """The plot's horizontal axis: also total_parameters, seconds, any metric, or a setting such as model.context."""
+    y: str | None = None
+    """The plot's metric, such as test/loss. By default, the one that ranks the rows."""
+
+
 class _Point(NamedTuple):
     x: float
     row: Row
 
 
-def plot(rows: Sequence[Row], y: str | None = None, x: str = "active_parameters") -> "Figure":
-    """`y` is a metric. `x` is a metric, a setting that is a number, `active_parameters` or `total_parameters`."""
+def plot(rows: Sequence[Row], y: str | None = PlotAxes.y, x: str = PlotAxes.x) -> "Figure":
     from matplotlib import ticker
     from matplotlib.figure import Figure
 
     metrics, y = metric_names(rows), y or rows[0].ranked_by
     require(metrics, "No run has finished, so there is nothing to plot.")
     require(y in metrics, f"No finished run has the metric {y!r}. {suggest(y, metrics)}")
-    points = [_Point(at, row) for row in rows if y in row.metrics and (at := _figures(row).get(x)) is not None]
-    known = dict.fromkeys(name for row in rows for name in _figures(row))
+    points = [_Point(at, row) for row in rows if y in row.metrics and (at := _numbers(row).get(x)) is not None]
+    known = dict.fromkeys(name for row in rows for name in _numbers(row))
     require(points, f"These runs have no number {x!r} to plot against. {suggest(x, known)}")
 
     figure = Figure(figsize=(7, 4.6), dpi=150, layout="constrained")
@@ -67,17 +75,17 @@ def plot(rows: Sequence[Row], y: str | None = None, x: str = "active_parameters"
 def _title(name: str) -> str:
     if name == "seconds":
         return "seconds of training"
-    return name.replace("/", " ").replace("_", " ") + (" (nats a token)" if name.endswith("loss") else "")
+    return name.replace("/", " ").replace("_", " ") + (" (nats per token)" if name.endswith("loss") else "")
 
 
-def _figures(row: Row) -> dict[str, float]:
+def _numbers(row: Row) -> dict[str, float]:
     settings = {name: value for name, value in row.settings.items() if type(value) in (int, float)}
     sizes = {"active_parameters": row.active_parameters, "total_parameters": row.total_parameters}
     return sizes | settings | {name: spread.mean for name, spread in row.metrics.items()}
 
 
 def _series(points: list[_Point], x: str) -> dict[str, list[_Point]]:
-    """Dense and sparse, split by kind of model and router, and then by settings until each is one line."""
+    """Splits the points into dense and sparse, by model and router, and then by settings until no two overlap."""
     names = [name for name in setting_names([point.row for point in points]) if name != x]
 
     def split(by: list[str]) -> dict[str, list[_Point]]:
@@ -87,7 +95,7 @@ def _series(points: list[_Point], x: str) -> dict[str, list[_Point]]:
         return series
 
     def overlaps(by: list[str]) -> int:
-        """Points of a series that stand at nearly the same place. Time is noisy, so there it goes by size."""
+        """How many points share nearly the same x within a series. Where x is a noisy metric, size counts instead."""
         places = (
             sorted(point.row.active_parameters if x in point.row.metrics else point.x for point in series)
             for series in split(by).values()

@@ -1,4 +1,4 @@
-"""Rows as a table to read, and as CSV."""
+"""The rows of a comparison, as a table for the terminal and as CSV."""
 
 import csv
 import io
@@ -51,15 +51,8 @@ def _seeds(row: Row) -> str:
 
 
 def _mean_and_spread(spread: Spread, name: str) -> str:
-    digits = (
-        0
-        if spread.mean >= 1000 or name.endswith("/skipped")
-        else 1
-        if name == "seconds"
-        else 3
-        if name.endswith("accuracy")
-        else 4
-    )
+    is_count = spread.mean >= 1000 or name.endswith("/skipped")
+    digits = 0 if is_count else 1 if name == "seconds" else 3 if name.endswith("accuracy") else 4
     return " ± ".join(f"{number:,.{digits}f}" for number in spread if number is not None)
 
 

@@ -21,7 +21,7 @@ class Outcome:
     step: int
     scores: dict[str, float] = field(default_factory=dict)
     scored: dict[str, str] = field(default_factory=dict)
-    """What the scores are of: see `Evaluation.parts`."""
+    """Which split and tasks were scored: see `Evaluation.parts`."""
 
     def write(self, folder: epath.Path) -> None:
         write_whole(folder / "outcome.json", json.dumps(dataclasses.asdict(self), indent=2))
@@ -37,12 +37,14 @@ class Evaluation:
     """What a finished run is scored on, besides the validation that training logs."""
 
     test: bool = False
+    """Score each finished run on the test split."""
     tasks: Sequence[Task] = ()
     skip_unknown: bool = False
+    """Leave out task items with characters or words that the vocabulary lacks."""
 
     @property
     def parts(self) -> dict[str, str]:
-        """The name that each part's scores go under, and a fingerprint of what it asks."""
+        """The test split and each task, by the name that prefixes its scores, with a fingerprint of its content."""
         return ({"test": "split"} if self.test else {}) | {task.name: task.fingerprint for task in self.tasks}
 
     @property
