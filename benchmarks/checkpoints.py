@@ -54,7 +54,7 @@ def _config(shape: str, dtype: Any) -> Any:
 
 def _write_checkpoint(config: Any, folder: Path) -> None:
     rng = np.random.default_rng(0)
-    # Windows of one pool are as good as fresh draws here, and far quicker.
+    # Slices of one random array are as good as fresh draws here, and far quicker.
     pool = rng.normal(0, 0.02, 2**20 + 7).astype(config.compute_dtype)
 
     def random(like: jax.ShapeDtypeStruct) -> np.ndarray:

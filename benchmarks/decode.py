@@ -56,7 +56,7 @@ def time_llama_cpp(llama_bench: Path, gguf: Path, tokens: int) -> float:
 
 
 def memory_bandwidth() -> float:
-    """Bytes a second at which BLAS reads a matrix of 1 GB on all cores."""
+    """Bytes per second at which BLAS reads a matrix of 1 GB on all cores."""
     matrix, vector, seconds = np.ones((2**16, 2**12), np.float32), np.ones(2**12, np.float32), []
     for _ in range(10):
         started = time.perf_counter()
@@ -79,7 +79,7 @@ def main(
         shape: See benchmarks/shapes.py.
         dtype: Of the weights and the matmuls.
         tokens: New tokens in a sample.
-        rounds: Turns that each contender takes.
+        rounds: Times that each contender runs.
         experts: transformers' implementations to try.
         llama_bench: llama.cpp's program of that name. Its weights are written with the `gguf` package.
     """

@@ -39,7 +39,7 @@ def main(shape: Shape = "G", steps: int = 61, rounds: int = 3, cpu: bool = False
     Args:
         shape: See benchmarks/shapes.py.
         steps: Steps in each round, at least 21. The first 10 are not timed.
-        rounds: Turns that each contender takes.
+        rounds: Times that each contender runs.
         cpu: Try the script on a tiny model, without a GPU. The figures then mean nothing.
     """
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]

@@ -71,7 +71,7 @@ def print_ratio(results: dict[str, Result], ours: str, peer_prefix: str) -> None
 
 
 def in_a_process(function: Callable[..., T], *arguments: Any) -> T:
-    """Neither JAX nor PyTorch gives memory back, and a process hands its peak down to those that it starts."""
+    """Neither JAX nor PyTorch gives memory back, and a child process inherits its parent's peak."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 

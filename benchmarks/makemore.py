@@ -48,13 +48,13 @@ def main(names: Path, rounds: int = 3) -> None:
     """Times both on makemore's names.txt."""
     contenders = {
         "octavo, empty caches": functools.partial(time_octavo, names, warm=False),
-        "octavo, repeated": functools.partial(time_octavo, names, warm=True),
+        "octavo, warm caches": functools.partial(time_octavo, names, warm=True),
         "pytorch": functools.partial(time_pytorch, names),
     }
     time_octavo(names, warm=True)  # Fills the caches.
     results = race(contenders, rounds, "steps/s")
     print_ratio(results, "octavo, empty caches", "pytorch")
-    print_ratio(results, "octavo, repeated", "pytorch")
+    print_ratio(results, "octavo, warm caches", "pytorch")
 
 
 if __name__ == "__main__":

@@ -67,9 +67,9 @@ def main(
 
     Args:
         shape: See benchmarks/shapes.py.
-        sizes: Experts a layer to keep. 0 loads the whole model.
+        sizes: Experts per layer to keep. 0 loads the whole model.
         tokens: New tokens in a sample.
-        rounds: Turns that each contender takes.
+        rounds: Times that each contender runs.
         peer: Whether to time accelerate.
         cold: Read every miss from the disk, and not from the system's page cache.
         cap_megabytes: Limits the memory that Octavo may allocate (RLIMIT_DATA). Mapped files do not count towards it.

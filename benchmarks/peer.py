@@ -62,7 +62,7 @@ def mixtral(config: octavo.Config, setting: Setting) -> Any:
 
 
 def train(model: Any, config: octavo.Config, setting: Setting, rates: list[float]) -> Iterator[int]:
-    """AdamW, a step for each learning rate. Yields the number of steps done."""
+    """Takes one AdamW step per learning rate. Yields the number of steps done."""
     import torch
 
     settings, corpus = config.optimizer, open_corpus(config.data)
@@ -91,7 +91,7 @@ def split_of(config: octavo.Config, name: str) -> Split:
 
 
 def score(model: Any, setting: Setting, split: Split, seq_len: int, batch_size: int) -> float:
-    """Nats a token. Unlike Octavo, it lets a token see the document before its own."""
+    """Nats per token. Unlike Octavo, it lets a token attend to the previous document."""
     import torch
 
     model.eval()

@@ -1,4 +1,4 @@
-"""Scoring tokens a second: the `eval` command against transformers, with the same weights on the same split."""
+"""Scoring tokens per second: the `eval` command against transformers, with the same weights on the same split."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from octavo.config_files import override
 
 
 def time_octavo(run: str, tokens: int) -> float:
-    """What the test split adds to the command, which leaves out its start-up."""
+    """From the time that the test split adds to the command, so that start-up does not count."""
     without = run_command("eval", f"--model={run}", "--split", "validation")
     return tokens / (run_command("eval", f"--model={run}", "--split", "validation", "test") - without)
 
@@ -43,7 +43,7 @@ def main(shape: Shape = "M", batch_sizes: tuple[int, ...] = (8, 16), rounds: int
     Args:
         shape: See benchmarks/shapes.py.
         batch_sizes: Those that transformers tries. Octavo uses its default.
-        rounds: Turns that each contender takes.
+        rounds: Times that each contender runs.
     """
     config = override(SHAPES[shape], {"steps": 10, "eval_tokens": 1, "sample_every": None})
     with tempfile.TemporaryDirectory() as folder:

@@ -29,7 +29,9 @@ def main(config: str = "moe", rounds: int = 3) -> None:
         print(f"{command} --help: {statistics.median(run_command(command, '--help') for _ in range(rounds)):.2f}")
     with caches(empty=True):
         print(f"first step of {config}, empty caches, once: {first_step(config):.1f}")
-        print(f"first step of {config}, repeated: {statistics.median(first_step(config) for _ in range(rounds)):.1f}")
+        print(
+            f"first step of {config}, warm caches: {statistics.median(first_step(config) for _ in range(rounds)):.1f}"
+        )
 
 
 if __name__ == "__main__":

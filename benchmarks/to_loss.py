@@ -45,7 +45,7 @@ def train_transformers(config: octavo.Config, setting: peer.Setting, rates: list
     )
 
 
-def runs_an_hour(train: functools.partial[tuple[float, float]]) -> float:
+def runs_per_hour(train: functools.partial[tuple[float, float]]) -> float:
     seconds, loss = train()
     print(f"loss {loss:.4f} in {seconds:.1f} s", file=sys.stderr)
     return 3600 / seconds
@@ -60,7 +60,7 @@ def main(
         config: A file or a bundled name, with a plain Mixtral and one source of text.
         learning_rates: Those that transformers tries.
         shortest: The first run that Octavo tries, in 48ths of the config's steps.
-        rounds: Turns that each contender takes.
+        rounds: Times that each contender runs.
     """
     ours = octavo.load_config(config)
     brief = override(ours, {"steps": 31})
@@ -87,14 +87,14 @@ def main(
 
     trainers = {
         "octavo, empty caches": functools.partial(train_octavo, shorter, empty_caches=True),
-        "octavo, repeated": functools.partial(train_octavo, shorter),
+        "octavo, warm caches": functools.partial(train_octavo, shorter),
         best: peers[best],
     }
     results = race(
-        {name: functools.partial(runs_an_hour, train) for name, train in trainers.items()}, rounds, "runs/hour"
+        {name: functools.partial(runs_per_hour, train) for name, train in trainers.items()}, rounds, "runs/hour"
     )
     print_ratio(results, "octavo, empty caches", "transformers")
-    print_ratio(results, "octavo, repeated", "transformers")
+    print_ratio(results, "octavo, warm caches", "transformers")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Training tokens a second: the `train` command against transformers' Mixtral, both with AdamW."""
+"""Training tokens per second: the `train` command against transformers' Mixtral, both with AdamW."""
 
 import functools
 import tempfile
@@ -60,22 +60,22 @@ def main(
         shape: See benchmarks/shapes.py.
         against: transformers, or Octavo's own model that is dense with equal active FLOPs or that runs every expert.
         steps: Steps in each round, at least 21. The first 10 are not timed.
-        rounds: Turns that each contender takes.
+        rounds: Times that each contender runs.
     """
     config = override(SHAPES[shape], {"steps": max(steps, 2 * WARMUP_STEPS + 1)})
     model: Any = config.model
-    twins = {
+    variants = {
         "dense": {"model.num_experts": 1, "model.expert_dim": model.top_k * model.expert_dim},
         "every_expert": {"model.top_k": model.num_experts},
     }
     contenders = {"octavo": functools.partial(time_octavo, config)}
-    if against in twins:
-        contenders[against] = functools.partial(time_octavo, override(config, twins[against]))
+    if against in variants:
+        contenders[against] = functools.partial(time_octavo, override(config, variants[against]))
     else:
         contenders |= {str(s): functools.partial(time_transformers, config, s) for s in peer.cpu_settings()}
     results = race(contenders, rounds, "tokens/s")
     print_ratio(results, "octavo", against)
-    if against not in twins:
+    if against not in variants:
         print_utilisation(results, config, in_a_process(peak_flops, fastest_dtype()))
 
 

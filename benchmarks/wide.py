@@ -35,7 +35,7 @@ def train(name: str) -> str:
         speed = logged_speed(folder)
     overhead, megabytes = seconds - config.steps * config.tokens_per_step / speed, resident_peak() / 1e6
     share = speed * config.model.flops_per_token(config.data.seq_len) / peak_flops(fastest_dtype())
-    return f"{speed:,.0f} tokens/s, {share:.0%} of the matmul peak, {overhead:.0f} s besides steps, {megabytes:,.0f} MB"
+    return f"{speed:,.0f} tokens/s, {share:.0%} of the matmul peak, {overhead:.0f} s outside steps, {megabytes:,.0f} MB"
 
 
 def command(*arguments: str) -> str:

@@ -1,7 +1,7 @@
-"""The device mesh, and operations on arrays that are split over it. One device is the smallest mesh.
+"""The device mesh, and operations on arrays that are split over it. A single device is a mesh of one.
 
-Rows of a batch are split over all three axes. Weights are copied along `data`, and split along `fsdp` and `expert`
-as the model declares with `nn.with_partitioning`.
+Rows of a batch are split over all three axes. Weights are replicated along `data`, and sharded along `fsdp` and
+`expert` as each parameter declares.
 """
 
 import math
@@ -35,9 +35,9 @@ def split_rows(x: Shaped[Array, "batch *rest"]) -> Shaped[Array, "batch *rest"]:
 
 
 def share_among_copies(x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """Where every device holds all of a stack of experts, each computes only its share of `x`."""
-    copies = axis_size("data")
-    divides = x.ndim == 3 and 1 < copies == device_count() and len(x) % copies == 0
+    """If a stack of experts is replicated on every device, each device computes only its share of `x`."""
+    replicas = axis_size("data")
+    divides = x.ndim == 3 and 1 < replicas == device_count() and len(x) % replicas == 0
     return jax.lax.with_sharding_constraint(x, P("data")) if divides else x
 
 
@@ -50,12 +50,12 @@ def on_each_device(function: Callable[..., Any], *in_specs: PyTree[P]) -> Callab
 
 
 def top_k(scores: Float[Array, "batch *rest n"], k: int) -> tuple[Array, Array]:
-    """`jax.lax.top_k`, for which the compiler would gather the whole batch on every device."""
+    """`jax.lax.top_k` on each device's own rows. Otherwise the compiler would gather the whole batch."""
     return on_each_device(lambda scores: tuple(jax.lax.top_k(scores, k)), ROWS)(scores)
 
 
 def look_up(table: Float[Array, "vocab dim"], ids: Int[Array, "batch length"]) -> Float[Array, "batch length dim"]:
-    """`table[ids]`, for a table whose columns are split along `fsdp`. Only the rows that are asked for travel."""
+    """`table[ids]`, for a table whose columns are split along `fsdp`. Only the requested rows are exchanged."""
 
     def local(columns: Array, ids: Array) -> Array:
         if axis_size("fsdp") == 1:
@@ -68,10 +68,10 @@ def look_up(table: Float[Array, "vocab dim"], ids: Int[Array, "batch length"]) -
 def linear(x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*rows outputs"]:
     """`matmul`, for a weight whose columns are split along `fsdp`.
 
-    The compiler would gather the weight even to decode one token. So where the tokens are smaller, they travel.
+    The compiler would gather the weight even to decode one token. So if the tokens are smaller, they are sent.
     """
-    parts, tokens = axis_size("fsdp"), math.prod(x.shape[:-1]) // device_count()
-    if parts == 1 or x.ndim == 1 or len(x) % device_count() or parts * tokens >= x.shape[-1]:
+    shards, tokens = axis_size("fsdp"), math.prod(x.shape[:-1]) // device_count()
+    if shards == 1 or x.ndim == 1 or len(x) % device_count() or shards * tokens >= x.shape[-1]:
         return matmul(x, weight)
 
     def local(x: Array, columns: Array) -> Array:
@@ -90,7 +90,7 @@ def load_rows(read: Callable[[np.ndarray], PyTree[np.ndarray]], rows: int, mesh:
 
 
 def fetch(tree: PyTree[Array]) -> PyTree[np.ndarray]:
-    """Whole arrays, on every host."""
+    """Copies whole arrays to every host."""
     return jax.device_get(tree if jax.process_count() == 1 else _replicate(tree))
 
 

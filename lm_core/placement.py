@@ -19,7 +19,7 @@ from lm_core.parameters import READ_BY_MATMULS, Role
 from lm_core.settings import Settings
 
 MAX_DEFAULT_EXPERT = 8
-"""The exchange's traffic and buffers grow with this axis, and 8 devices often share a host's fastest links."""
+"""The token exchange's traffic and buffers grow with this axis, and 8 devices often share a host's fastest links."""
 _AUTO = (AxisType.Auto,) * len(AXES)
 
 
@@ -28,9 +28,9 @@ class MeshConfig(Settings):
     """Unset axes share the devices: `expert` takes up to 8 that divide the experts, then `fsdp`, then `data`."""
 
     data: int | None = None
-    """Copies of the whole model, each with its own rows."""
+    """Replicas of the whole model, each with its own rows of the batch."""
     fsdp: int | None = None
-    """Parts that every weight matrix is stored in. They are gathered for each use."""
+    """Shards per weight matrix. They are gathered each time that it is used."""
     expert: int | None = None
     """Groups of experts. Tokens travel to the experts' devices."""
 
@@ -83,7 +83,7 @@ def inference_mesh(model: ModelConfig) -> Mesh:
 
 
 def arrange(devices: Sequence[Any], sizes: tuple[int, ...]) -> Mesh:
-    """Gives the last axes the fastest links. `jax.make_mesh` would refuse several GPU hosts or TPU slices."""
+    """A mesh whose last axes have the fastest links. `jax.make_mesh` would refuse several GPU hosts or TPU slices."""
     slices = len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
     if slices == 1:
         grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
@@ -125,7 +125,7 @@ def shardings(tree: PyTree) -> PyTree[NamedSharding]:
 
 
 def in_compute_dtype(model: ModelConfig, variables: Variables) -> Variables:
-    """Matrices that only matmuls read, in the dtype that those read them in. It saves memory, and changes no result."""
+    """Casts the matrices that only matmuls read to the compute dtype. That saves memory and changes no result."""
 
     def cast(array: Any, role: Role) -> Any:
         if array.ndim < 2 or role not in READ_BY_MATMULS:

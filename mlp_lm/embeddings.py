@@ -1,4 +1,4 @@
-"""The geometry of an embedding table, any model's: neighbours by cosine similarity, and two dimensions to draw."""
+"""Any model's embedding table: nearest neighbours by cosine similarity, and a projection to two dimensions."""
 
 import difflib
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Embeddings:
             require(token in range(len(self.labels)), f"No token has id {token}. The last is {len(self.labels) - 1}.")
             return [token]
         written = token.translate({ord(" "): "␣", ord("\n"): r"\n", ord("\t"): r"\t"})
-        # Of two tokens that spell the same, the earlier is a fallback byte that the tokenizer never uses.
+        # If two tokens have the same label, the earlier is a fallback byte that the tokenizer never uses.
         ids = {label: id_ for id_, label in enumerate(self.labels)}
         if found := [ids[label] for label in (written, f"␣{written}") if written and label in ids]:
             return found
@@ -71,7 +71,7 @@ class Embeddings:
 
 
 def principal_components(directions: Float[np.ndarray, "vocab dim"]) -> Projection:
-    """Of unit vectors, so that the plot agrees with cosine similarity, and a few long rows cannot set the axes."""
+    """PCA of unit vectors, so that the plot agrees with cosine similarity and a few long rows cannot dominate."""
     centred = directions - directions.mean(axis=0)
     variances, vectors = np.linalg.eigh(centred.T @ centred)
     points, explained = centred @ vectors[:, :-3:-1], variances[:-3:-1] / max(variances.sum(), 1e-30)

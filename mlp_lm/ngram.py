@@ -17,10 +17,10 @@ Keys = Int[np.ndarray, " n"]
 
 class _Order(NamedTuple):
     histories: Keys
-    """Sorted keys of (the shorter history's number, the oldest token). A history's number is its place here."""
-    grams: Keys
+    """Sorted keys of (the shorter history's number, the oldest token). A history's number is its index here."""
+    ngrams: Keys
     """Sorted keys of (history's number, word)."""
-    probability: Float[np.ndarray, " grams"]
+    probability: Float[np.ndarray, " ngrams"]
     backoff: Float[np.ndarray, " histories"]
 
 
@@ -38,17 +38,17 @@ class KneserNey:
         self._orders: list[_Order] = []
         counted = np.arange(len(words))
         for histories, keys in reversed(levels):
-            grams, first, counts = np.unique(keys[counted], return_index=True, return_counts=True)
-            counted = counted[first]  # One place for each gram of this order, which makes the next one count types.
-            owner, discount = grams // vocab_size, _discounts(counts)[np.minimum(counts, 3) - 1]
-            total = np.bincount(owner, counts)
-            probability, backoff = (counts - discount) / total[owner], np.bincount(owner, discount) / total
-            self._orders.insert(0, _Order(histories, grams, probability, backoff))
+            ngrams, first, counts = np.unique(keys[counted], return_index=True, return_counts=True)
+            counted = counted[first]  # One position per n-gram, so the next order gets continuation counts.
+            context, discount = ngrams // vocab_size, _discounts(counts)[np.minimum(counts, 3) - 1]
+            total = np.bincount(context, counts)
+            probability, backoff = (counts - discount) / total[context], np.bincount(context, discount) / total
+            self._orders.insert(0, _Order(histories, ngrams, probability, backoff))
 
     @property
     def parameters(self) -> int:
-        """A probability for each gram that was seen, and a back-off weight for each history."""
-        return sum(len(order.grams) + len(order.histories) for order in self._orders)
+        """A probability for each n-gram that was seen, and a back-off weight for each history."""
+        return sum(len(order.ngrams) + len(order.histories) for order in self._orders)
 
     def losses(self, stream: Int[np.ndarray, " ids"]) -> Float[np.ndarray, " ids"]:
         """Each token's negative log-probability."""
@@ -56,8 +56,8 @@ class KneserNey:
         history, probability = np.zeros_like(words), np.full(len(words), 1 / self.vocab_size)
         for order, token in zip(self._orders, self._history_tokens(words), strict=True):
             history = _find(order.histories, history * self.vocab_size + token)
-            gram = _find(order.grams, history * self.vocab_size + words)
-            seen = np.where(gram >= 0, order.probability[gram], 0)
+            ngram = _find(order.ngrams, history * self.vocab_size + words)
+            seen = np.where(ngram >= 0, order.probability[ngram], 0)
             probability = np.where(history >= 0, seen + order.backoff[history] * probability, probability)
         return -np.log(probability)
 
@@ -72,16 +72,16 @@ class KneserNey:
 
 
 def _find(table: Keys, keys: Keys) -> Keys:
-    """Each key's place, or -1. Keys built on a -1 are negative, so they are never found either."""
-    place = np.minimum(np.searchsorted(table, keys), len(table) - 1)
-    return np.where(table[place] == keys, place, -1)
+    """Each key's index, or -1. Keys built on a -1 are negative, so they are never found either."""
+    index = np.minimum(np.searchsorted(table, keys), len(table) - 1)
+    return np.where(table[index] == keys, index, -1)
 
 
 def _discounts(counts: Keys) -> Float[np.ndarray, " 3"]:
-    """What to take from a count of 1, of 2, and of 3 or more, estimated from how many grams have each count."""
-    having, count = np.bincount(counts, minlength=5)[1:5], np.arange(1, 4)
-    if having.all():
-        estimate = count - (count + 1) * having[0] / (having[0] + 2 * having[1]) * having[1:] / having[:-1]
+    """The discounts for counts of 1, 2, and 3 or more, estimated from `n`: how many n-grams have each count."""
+    n, count = np.bincount(counts, minlength=5)[1:5], np.arange(1, 4)
+    if n.all():
+        estimate = count - (count + 1) * n[0] / (n[0] + 2 * n[1]) * n[1:] / n[:-1]
         if (estimate > 0).all():
             return estimate
-    return count / 2  # Too few rare grams to estimate from, as with single characters.
+    return count / 2  # Too few rare n-grams to estimate from, as with single characters.

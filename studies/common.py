@@ -1,4 +1,4 @@
-"""What the studies share: their text, a small model, and the way from a sweep to a table."""
+"""What the studies share: their text, a small model, and turning a sweep into a table."""
 
 import statistics
 import tempfile
@@ -49,7 +49,7 @@ def config_of(model: octavo.Model) -> octavo.Config:
 
 
 def training_speed(config: octavo.Config) -> float:
-    """Tokens a second, timed afresh: the sweep may have shared its machine."""
+    """Tokens per second, timed afresh: the sweep may have shared its machine."""
     with tempfile.TemporaryDirectory() as folder:
         octavo.train(override(config, {"steps": 100, "log_every": 10, "eval_tokens": 1}), folder)
         return statistics.median(record["tokens_per_second"] for record in read_metrics(as_folder(folder)))

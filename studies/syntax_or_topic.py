@@ -37,7 +37,7 @@ def get_sweep() -> octavo.Sweep:
 
 
 def bits(layers: list[dict[str, Any]], about: str) -> float:
-    """What the first expert tells, beyond the shuffled baseline, in the mean layer."""
+    """The first expert's mutual information with `about`, above the shuffled baseline, averaged over the layers."""
     return statistics.fmean(layer["information"][about]["excess"] for layer in layers)
 
 
@@ -48,7 +48,7 @@ def unlabelled_loss(model: octavo.Model) -> float:
 
 
 def hit_rate(model: octavo.Model) -> float:
-    """With 3 of the 10 experts cached, while sampling from a prompt of each domain in turn."""
+    """With 3 of the 10 experts cached, while sampling from one prompt per domain."""
     assert model.run
     offloaded = octavo.load(model.run.folder, expert_cache=3)
     for prompt in PROMPTS:
@@ -64,7 +64,9 @@ def table() -> Iterator[dict[str, object]]:
         yield {
             "Router": row.settings["model.router"],
             "Test loss": common.pooled(row, "test/loss"),
-            "Without labels": common.spread([unlabelled_loss(model) for model in models]) if is_labelled else "same",
+            "Test loss without labels": common.spread([unlabelled_loss(model) for model in models])
+            if is_labelled
+            else "same",
             "Bits about the token": common.spread([bits(layers, "token") for layers in reports], 2),
             "Bits about the domain, given the token": common.spread(
                 [bits(layers, "domain_given_token") for layers in reports], 2

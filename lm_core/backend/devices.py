@@ -1,7 +1,7 @@
 """The devices to compute on, and a CPU that trains as two.
 
 XLA spreads each operation over a CPU's cores, which then wait for each other and for each other's caches thousands of
-times a step. As two devices, each half keeps to its own part of the batch and of the weights.
+times per step. As two devices, each half works on its own part of the batch and of the weights.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ def halve_cpu() -> None:
     """Does nothing once JAX has started, in a cluster, or where the user has chosen a number of devices."""
     global _is_halved
     is_chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
-    # A cluster that is described wrongly is refused where it is joined.
+    # If the environment describes a cluster wrongly, `join_hosts` reports that.
     with contextlib.suppress(RuntimeError, UserError):
         if cores() > 1 and not is_chosen and not jax.distributed.is_initialized() and not find_cluster():
             jax.config.update("jax_num_cpu_devices", 2)

@@ -1,4 +1,4 @@
-"""Many hosts: joining them, and keeping them to the same decisions. One host is the smallest cluster."""
+"""Joining a cluster of hosts, and making them agree. A single host is a cluster of one."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ def join_hosts() -> None:
 
 
 def find_cluster() -> dict[str, Any] | None:
-    """Arguments for `jax.distributed.initialize`. JAX's own search may ask the network; this reads variables alone."""
+    """Arguments for `jax.distributed.initialize`. Unlike JAX's own detection, this never uses the network."""
     variable = os.environ.get
     count, index = variable("JAX_NUM_PROCESSES", ""), variable("JAX_PROCESS_ID", "")
     if count == "1":
@@ -67,7 +67,7 @@ def _has_tpu() -> bool:
 
 
 def is_first() -> bool:
-    """The first host logs, and writes all but the others' parts of a checkpoint."""
+    """The first host logs, and writes every file except the other hosts' shards of a checkpoint."""
     return jax.process_index() == 0
 
 

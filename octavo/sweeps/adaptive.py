@@ -26,14 +26,14 @@ except ModuleNotFoundError as error:
 log = logging.getLogger(__name__)
 
 RANDOM_DRAWS = 5
-"""Until this many draws have ended, they are random; until this many have finished, none is pruned."""
+"""Draws are random until this many have ended, and none is pruned until this many have finished."""
 
 
 class Search:
     def __init__(self, space: Space, workdir: epath.Path) -> None:
         self.space, self.workdir = space, workdir
         self.distributions = {key: _distribution(axis) for key, axis in sorted(space.search.items())}
-        # Optuna refuses draws from outside its ranges, so each search space keeps its own.
+        # Optuna refuses draws from outside its ranges, so each search space has its own folder.
         axes = {key: axis if isinstance(axis, Range) else list(axis) for key, axis in space.search.items()}
         self.folder = workdir / ".draws" / short_hash(f"{sorted(axes.items())} {space.sweep.search_seed}")
         self.drawn: dict[int, Draw] = {}
@@ -68,14 +68,14 @@ class Search:
             yield from ((trial, None) for trial in rest)
 
     def trials_so_far(self) -> list[Trial]:
-        """Of every worker's draws, without those that pruning or divergence called off."""
+        """The trials of every worker's draws, except those cancelled because their draw was pruned or diverged."""
         trials = {}
         for draw in self._draws().values():
-            for trial in self._until_first_fails(draw):
+            for trial in self._trials_to_run(draw):
                 trials[trial.name] = trial
         return list(trials.values())
 
-    def _until_first_fails(self, draw: Draw) -> list[Trial]:
+    def _trials_to_run(self, draw: Draw) -> list[Trial]:
         try:
             trials = self.space.trials(draw)
         except UserError:
@@ -104,7 +104,7 @@ class Search:
 
     def _result(self, draw: Draw) -> optuna.trial.FrozenTrial | None:
         """A draw's value is its mean validation loss. One that fails counts as pruned, which ranks below any value."""
-        trials = self._until_first_fails(draw)
+        trials = self._trials_to_run(draw)
         outcomes = [Outcome.read(self.workdir / trial.name) for trial in trials]
         if not all(outcomes):
             return None

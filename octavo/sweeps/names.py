@@ -1,4 +1,4 @@
-"""Names of trial folders. A name depends on the trial's own values alone, so a sweep can grow around it."""
+"""Names of trial folders. A name depends on the trial's own values alone, so adding trials renames none."""
 
 import dataclasses
 import hashlib
@@ -15,7 +15,7 @@ LONGEST_NAME = 160
 
 
 def trial_name(labels: Mapping[str, str], seed: int) -> str:
-    """Such as `hidden_dim=100,learning_rate=0.01,seed=0`. The seed is always there, so that more can follow."""
+    """Such as `hidden_dim=100,learning_rate=0.01,seed=0`. It always has the seed, so seeds can be added."""
     short = short_keys(labels)
     parts = sorted(f"{label(short[key])}={value}" for key, value in labels.items() if key != "seed")
     name = ",".join(parts)
@@ -32,8 +32,8 @@ def short_keys(keys: Iterable[str]) -> dict[str, str]:
 
 
 def label(value: Any) -> str:
-    """Text that is safe in any file system, bucket or shell. What is lost on the way is replaced by a hash."""
-    text = _spell(value)
+    """Text that is safe in any file system, bucket or shell. If it had to be changed, a hash keeps it unique."""
+    text = _to_text(value)
     if re.fullmatch(rf"[A-Za-z0-9_-][A-Za-z0-9._-]{{,{LONGEST_LABEL - 1}}}", text):
         return text
     readable = type(value).__name__ if isinstance(value, Settings) else text.rstrip("/").rpartition("/")[2]
@@ -41,18 +41,18 @@ def label(value: Any) -> str:
     return f"{safe}-{short_hash(text)}".removeprefix("-")
 
 
-def _spell(value: Any) -> str:
+def _to_text(value: Any) -> str:
     if isinstance(value, Settings):
         # Only what differs from the defaults, so that a new field does not rename old trials.
         changed = [
-            f"{field.name}={_spell(getattr(value, field.name))}"
+            f"{field.name}={_to_text(getattr(value, field.name))}"
             for field in dataclasses.fields(value)
             if getattr(value, field.name)
             != (field.default_factory() if callable(field.default_factory) else field.default)
         ]
         return type(value).__name__ + (f"({','.join(changed)})" if changed else "")
     if isinstance(value, list | tuple):
-        return "_".join(map(_spell, value)) or "empty"
+        return "_".join(map(_to_text, value)) or "empty"
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         return repr(float(value)).removesuffix(".0").replace("e+", "e")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

@@ -41,10 +41,10 @@ def sweep(
     dry_run: bool = False,
     observer: Observer | None = None,
 ) -> list[TrialStatus]:
-    """Trains each trial in a folder of its own under `workdir`, or resumes. Returns how all workers' trials stand.
+    """Trains each trial in its own folder under `workdir`, or resumes it. Returns all trials' statuses.
 
     `config` and `over` may be files; a file with both a `get_config()` and a `get_sweep()` needs naming only once.
-    `worker=(i, n)` takes every n-th trial from the i-th. `observer` follows each trial, and may stop the sweep.
+    `worker=(i, n)` takes every n-th trial, from trial i on. `observer` follows each trial, and may stop the sweep.
     """
     if not isinstance(config, Config):
         over = over or config
@@ -94,17 +94,17 @@ class _Runner:
     observer: Observer
     failed: set[str] = dataclasses.field(default_factory=set)
 
-    def run_all(self, trials: Iterable[tuple[Trial, ShouldPrune | None]], place: str) -> bool:
+    def run_all(self, trials: Iterable[tuple[Trial, ShouldPrune | None]], position: str) -> bool:
         """Returns whether the sweep goes on."""
         for trial, should_prune in trials:
             outcome = Outcome.read(self.workdir / trial.name)
             if outcome and (outcome.status != "finished" or self.evaluation.is_answered_by(outcome.scored)):
                 continue
-            log.info("[%s] %s", place, trial.name)
+            log.info("[%s] %s", position, trial.name)
             try:
                 self._run(trial, should_prune, outcome)
             except (UserError, jax.errors.JaxRuntimeError) as error:  # Another trainer has it, or it is too large.
-                log.warning("This trial is left for the next time. %s", error)
+                log.warning("This trial is left for next time. %s", error)
                 self.failed.add(trial.name)
             if self.observer.should_stop():
                 return False
@@ -123,7 +123,7 @@ class _Runner:
             scores, scored = (earlier.scores, earlier.scored) if earlier else ({}, {})
             scores, scored = scores | self.evaluation.score(model), scored | self.evaluation.parts
             Outcome("finished", steps, scores, scored).write(folder)
-        elif pruner.prunes:
+        elif pruner.is_pruned:
             log.info("Pruned at step %d.", pruner.stopped_at)
             Outcome("pruned", pruner.stopped_at).write(folder)
 
@@ -143,7 +143,7 @@ class _Pruner(Observer):
 
     observer: Observer
     should_prune: ShouldPrune | None
-    prunes: bool = False
+    is_pruned: bool = False
     stopped_at: int | None = None
 
     def on_start(self, config: Config, step: int) -> None:
@@ -152,13 +152,13 @@ class _Pruner(Observer):
 
     def on_progress(self, step: int, metrics: dict[str, Any]) -> None:
         if self.should_prune and "validation/loss" in metrics and step < self.steps:
-            self.prunes = self.should_prune(step, metrics["validation/loss"])
+            self.is_pruned = self.should_prune(step, metrics["validation/loss"])
         self.observer.on_progress(step, metrics)
 
     def should_stop(self) -> bool:
-        return self.observer.should_stop() or self.prunes
+        return self.observer.should_stop() or self.is_pruned
 
     def on_stop(self, step: int) -> None:
         self.stopped_at = step
-        if not self.prunes:
+        if not self.is_pruned:
             self.observer.on_stop(step)
