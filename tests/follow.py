@@ -49,7 +49,7 @@ def follow(page):
             for function in re.findall(r"(?m)^def (get_config|get_sweep)\(\)", code):
                 names[function]()
         else:
-            start = f"""{STAND_INS}source '{state}'; set -aEeo pipefail; trap 'echo "Failed: $BASH_COMMAND"' ERR"""
+            start = f"{STAND_INS}source '{state}'; set -o allexport -o errexit -o pipefail -o verbose"
             end = f"""{{ export -p; printf 'cd %q' "$PWD"; }} > '{state}'"""
             if subprocess.run(["bash", "-c", f"{start}\n{code}\n{end}"]).returncode:
                 sys.exit(f"The block at {page}:{line} failed.")

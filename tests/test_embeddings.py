@@ -19,7 +19,8 @@ from tests.helpers import made_up_words, snapshot
 
 def with_table(model, tokenizer, table):
     variables = {"params": {"embedding": np.asarray(table, np.float32)}}
-    return dataclasses.replace(model, tokenizer=tokenizer, variables=variables)
+    config = dataclasses.replace(model.config, vocab_size=len(table))
+    return dataclasses.replace(model, config=config, tokenizer=tokenizer, variables=variables)
 
 
 def labels_of(figure):
