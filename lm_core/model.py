@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from lm_core.backend.precision import fastest_dtype, matmul
 from lm_core.errors import require
-from lm_core.parameters import Declaration, Role, declare_embeddings, find_declaration
+from lm_core.parameters import Declaration, Role, declare_linen_layers, find_declaration
 from lm_core.settings import Settings
 from lm_core.statistics import RECORDED, Statistics, by_layer, gather_losses, gather_statistics, track_modules
 
@@ -155,7 +155,7 @@ class ModelConfig(Settings, abc.ABC):
         """The matmuls of a forward and a backward pass, which cost 2 and 4 operations per weight."""
         is_tied = not self.declared.paths("head")
         weights = (
-            array.size * declared.training_share
+            array.size * declared.training_uses
             for array, declared in self.declared.parameters.values()
             if array.ndim > 1 and (is_tied or declared.role != "embedding")
         )
@@ -219,7 +219,7 @@ class ModelConfig(Settings, abc.ABC):
 @functools.cache
 def _declared(model: ModelConfig) -> Declared:
     def trace() -> Declared:
-        with nn.intercept_methods(declare_embeddings):
+        with nn.intercept_methods(declare_linen_layers):
             boxed = jax.eval_shape(lambda: model.init(jax.random.key(0), ["roles"]))
         roles, shapes = boxed.pop("roles", {}), nn.unbox(boxed)
         params = flatten_dict(shapes["params"])

@@ -1,5 +1,6 @@
 """A parameter states its role and its sharding where it is created. All that treats parameters differently follows."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
@@ -23,7 +24,8 @@ class Declaration:
     role: Role
     share: float = 1.0
     """How much of it one token uses."""
-    training_share: float = 1.0
+    training_uses: float = 1.0
+    """How many times a token multiplies by all of it in training."""
 
 
 def parameter(
@@ -45,10 +47,12 @@ def declare(module: nn.Module, role: Role | Declaration, name: str = _WHOLE_MODU
         module.put_variable("roles", name, role if isinstance(role, Declaration) else Declaration(role))
 
 
-def declare_embeddings(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
-    """A Linen interceptor for Linen's own embedding layer."""
+def declare_linen_layers(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
+    """An interceptor that declares for Linen's own layers, while a model makes one prediction."""
     if isinstance(context.module, nn.Embed):
         declare(context.module, "embedding")
+    elif isinstance(context.module, nn.Dense) and context.method_name == "__call__" and arguments:
+        declare(context.module, Declaration("other", training_uses=math.prod(arguments[0].shape[:-1])))
     return call(*arguments, **options)
 
 

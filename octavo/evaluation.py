@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lm_core.data.config import DataConfig, Format, parse_path
-from lm_core.data.prepare import find_cached, open_corpus, open_unsplit
-from lm_core.data.report import say
+from lm_core.data.prepare import open_unsplit
 from lm_core.data.store import Corpus, Split
 from lm_core.errors import UserError, require, suggest
 from lm_core.inference.scoring import Score, score_split
 from lm_core.model import NO_DOMAIN
-from lm_core.runs.folder import Run
+from lm_core.runs.corpus import run_corpus
 from lm_core.storage.paths import PathLike
 from octavo.baselines import fit_ngram, score_with_ngram
 from octavo.model import Model, as_model
@@ -87,25 +86,6 @@ def open_text(model: Model, entry: str, **given: Any) -> Split:
     except UserError as error:
         hint = "Here the path takes such settings at its end: --data=PATH,field=KEY,format=list,include=text"
         raise UserError(f"{error}\n{hint}" if " --" in str(error) else str(error)) from error
-
-
-def run_corpus(run: Run | None) -> Corpus:
-    """What the run was trained on: from the cache, or else from where it was."""
-    if run is None:
-        raise UserError("A Hugging Face model has no splits. Pass the text to score as --data=PATH.")
-    if corpus := find_cached(run.corpus_fingerprint):
-        say(corpus.reports, flattering_only=True)
-        return corpus
-    try:
-        corpus = open_corpus(run.config.data, run.tokenizer)
-    except UserError as error:
-        raise UserError(f"{error}\nThis run's splits need its corpus. To score other text, pass --data.") from error
-    require(
-        corpus.fingerprint == run.corpus_fingerprint,
-        f"{', '.join(run.config.data.paths)} has changed since this run was trained. "
-        "To score it as it is, pass it as --data.",
-    )
-    return corpus
 
 
 def _split_names(corpus: Corpus, split: str | Sequence[str] | None) -> Sequence[str]:

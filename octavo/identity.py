@@ -1,5 +1,6 @@
 """A run is never scored, sampled or resumed as another model than it was trained as."""
 
+import itertools
 import logging
 from collections.abc import Callable
 
@@ -7,11 +8,13 @@ import jax
 from flax.traverse_util import flatten_dict
 
 from lm_core.config import Config
-from lm_core.errors import UserError
+from lm_core.errors import UserError, require
 from lm_core.inference.probe import difference, probe
+from lm_core.inference.scoring import Score, score_batches
 from lm_core.inference.trained import Trained
-from lm_core.runs.checkpoints import read_identity, stored_shapes
+from lm_core.runs.checkpoints import read_identity, read_progress, saved_steps, stored_shapes
 from lm_core.runs.code import Code
+from lm_core.runs.corpus import run_corpus
 from lm_core.runs.folder import Run, made_by, read_record
 from lm_core.training.state import fresh_variables, new_state
 from octavo.fingerprints import code_of, code_of_run, is_stock
@@ -45,18 +48,36 @@ def require_same_variables(run: Run, step: int) -> None:
             raise OtherModel(run, step, f"{'/'.join(path[1:])} is {there} in its checkpoint and {here} here")
 
 
-def require_same_outputs(run: Run, step: int, as_trained: Callable[[], Trained]) -> None:
-    """`as_trained` loads the model in the run's own dtype and window. It is called only if the code may differ."""
+def require_same_outputs(run: Run, step: int, as_trained: Callable[[int], Trained]) -> None:
+    """`as_trained` loads a step in the run's own dtype and window. It is called only if the code may differ."""
     code, outputs = read_identity(run.folder, step)
     if code is None:
-        if not is_stock(code_of(run.config.model)):
-            log.warning("%s is of run format 1, which records no code to compare your changes with.", run.folder)
-    elif not _is_unchanged(run, code) and (error := difference(outputs, probe(as_trained()))):
+        is_edited = read_record(run.folder)["git_dirty"] or not is_stock(code_of(run.config.model))
+        error, what = is_edited and _validation_error(run, step, as_trained), "its validation loss is"
+    else:
+        error = not _is_unchanged(run, code) and difference(outputs, probe(as_trained(step)))
+        what = "its losses on a fixed input are"
+    if error:
         remedy = (
             f" To go on from its weights under this code, pass --config.init_from={run.folder}; "
             "to score or sample them under it, pass --allow_changed_code."
         )
-        raise OtherModel(run, step, f"its losses on a fixed input are off by {error:.2g} nats", remedy)
+        raise OtherModel(run, step, f"{what} off by {error:.2g} nats", remedy)
+
+
+def _validation_error(run: Run, step: int, as_trained: Callable[[int], Trained]) -> float:
+    """A checkpoint of format 1 has no stored outputs, but it has the best step's validation loss."""
+    progress = read_progress(run.folder, step)
+    try:
+        require(progress.best_step in saved_steps(run.folder), "It has no validated step.")
+        splits = [source.splits["validation"] for source in run_corpus(run).sources.values()]
+    except UserError as error:
+        log.warning("%s is of format 1, and cannot be compared with the code as it is now. %s", run.folder, error)
+        return 0.0
+    model, tokens = as_trained(progress.best_step or 0), max(1, (progress.eval_tokens or 0) // len(splits))
+    batches = (score_batches(model, split, domain=domain, max_tokens=tokens) for domain, split in enumerate(splits))
+    gap = abs(Score.total(itertools.chain(*batches)).loss - (progress.best_loss or 0))
+    return 0.0 if gap < (1e-4 if run.config.model.dtype == "float32" else 5e-3) else gap
 
 
 def require_same_optimizer(run: Run, step: int, config: Config) -> None:

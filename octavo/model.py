@@ -138,7 +138,7 @@ def load_parent(name: str, step: int | str) -> Model:
 
 def require_same_model(run: Run, step: int, kernel: str = "auto") -> None:
     require_same_variables(run, step)
-    require_same_outputs(run, step, lambda: _restore(run, step, None, None, kernel, None))
+    require_same_outputs(run, step, lambda step: _restore(run, step, None, None, kernel, None))
 
 
 def _load_run(
@@ -152,13 +152,13 @@ def _load_run(
 ) -> Model:
     step = find_step(run.folder, step)
     require_same_variables(run, step)
-    restore = functools.cache(lambda dtype, seq_len: _restore(run, step, dtype, seq_len, kernel, expert_cache))
+    as_trained = functools.lru_cache(1)(lambda step: _restore(run, step, None, None, kernel, expert_cache))
     if not allow_changed_code:
-        require_same_outputs(run, step, lambda: restore(None, None))
-    if dtype not in (None, run.config.model.dtype) or seq_len or expert_cache:  # The probe would count as hits.
-        restore.cache_clear()
-        return restore(dtype, seq_len)
-    return restore(None, None)
+        require_same_outputs(run, step, as_trained)
+    if dtype in (None, run.config.model.dtype) and not seq_len and not expert_cache:  # A check would count as hits.
+        return as_trained(step)
+    as_trained.cache_clear()
+    return _restore(run, step, dtype, seq_len, kernel, expert_cache)
 
 
 def _restore(

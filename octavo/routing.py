@@ -9,11 +9,12 @@ from lm_core.data.config import PATH_SETTINGS, parse_source
 from lm_core.data.prepare import find_cached
 from lm_core.data.store import is_prepared, read_corpus
 from lm_core.errors import UserError, require
+from lm_core.runs.corpus import run_corpus
 from lm_core.runs.folder import Run
 from lm_core.storage.paths import PathLike
 from moe_lm.analysis import Domain, ReportOptions, RoutingReport, report_routing
 from moe_lm.analysis.page import GENERATOR
-from octavo.evaluation import open_text, run_corpus
+from octavo.evaluation import open_text
 from octavo.model import Model, open_with_title
 from octavo.outputs import OutputFile
 

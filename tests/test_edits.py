@@ -179,3 +179,14 @@ def test_the_known_answers_are_those_of_transformers(tmp_path):
     assert stored.keys() == asked.keys()
     for name in stored:
         np.testing.assert_allclose(stored[name], asked[name], atol=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("edit", "status"), [(RELU, 2), (ROUTER_LOSS, 0)], ids=["other", "same"])
+def test_a_run_of_format_1_is_checked_by_its_validation_loss(after, edit, status, tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored/run-v1", tmp_path / "old")
+    record = json.loads((run / "config.json").read_text())
+    record["config"]["data"]["path"] = str(ROOT / "tests/stored/run-v1.txt")
+    (run / "config.json").write_text(json.dumps(record))
+    [sampled] = after(edit, "sample --model=old --max_tokens=4")
+    assert (sampled[0], "validation loss is off" in sampled[2]) == (status, bool(status))

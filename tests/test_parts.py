@@ -351,4 +351,4 @@ def test_a_whole_model_of_ones_own_trains_samples_and_is_sized(names_file, tmp_p
     assert octavo.load(tmp_path).sample(max_tokens=5).samples == model.sample(max_tokens=5).samples
     small, large = (octavo.dry_run(dataclasses.replace(model.run.config, batch_size=size)) for size in (64, 6400))
     assert large.memory["activations"] > 50 * small.memory["activations"]
-    assert small.flops_per_token == 6 * (48 * 16 + 32 * 16 + 16 * model.tokenizer.vocab_size)
+    assert small.flops_per_token == 6 * (2 * 48 * 16 + 32 * 16 + 16 * model.tokenizer.vocab_size)

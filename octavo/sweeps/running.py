@@ -18,7 +18,7 @@ from lm_core.storage.paths import PathLike
 from lm_core.training.observer import Observer
 from octavo.config_files import load_config, read_from_file
 from octavo.model import load
-from octavo.sweeps.checks import check_trials
+from octavo.sweeps.checks import check_trials, keep_revision
 from octavo.sweeps.outcome import Evaluation, Outcome
 from octavo.sweeps.space import ShouldPrune, Space, Sweep, Trial
 from octavo.training import default_workdir, train
@@ -57,6 +57,7 @@ def sweep(
     folder = as_folder(workdir or "")
     require(not is_run(folder), f"{folder} is a run. A sweep needs a folder of its own: pass another --workdir.")
 
+    config = keep_revision(config, folder)
     space, evaluation = Space(config, over), Evaluation(over.test, read_tasks(over.tasks), over.skip_unknown)
     runner = _Runner(folder, evaluation, observer or Observer())
     trials = space.all_trials()
