@@ -1,22 +1,26 @@
 """Run folders in gs://, against an emulator."""
 
+import json
 import time
+from unittest import mock
 
 import pytest
 from etils import epath
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import octavo
-from lm_core.runs import lock
-from lm_core.runs.checkpoints import saved_steps
-from lm_core.runs.folder import read_metrics
+from lm_core.runs import checksums, lock
+from lm_core.runs.checkpoints import SAVED, find_step, saved_steps
+from lm_core.runs.folder import read_metrics, read_record
 from lm_core.storage.files import as_folder, filesystem, write_whole
+from octavo.training import checked_plan
 from tests.gcs import BUCKET, with_bucket
-from tests.helpers import StopAt, assert_identical, mlp_config
+from tests.helpers import StopAt, assert_identical, mlp_config, snapshot
+from tests.test_checksums import largest_file, zeroed
 from tests.test_training import curves
 
 
-def train_in_two_sittings(names_file, copy):
+def train_with_a_break(names_file, copy):
     folder, config = as_folder(f"{BUCKET}/runs/a"), mlp_config(names_file, {"checkpoint_every": 5})
     octavo.train(config, folder, observer=StopAt(15))
     assert [record["step"] for record in read_metrics(folder)] == [5, 10, 15]
@@ -25,6 +29,7 @@ def train_in_two_sittings(names_file, copy):
     assert saved_steps(folder) == [25, 30]
     filesystem(folder).get(str(folder), str(copy), recursive=True)
 
+    damage_and_deletion_are_found(config, copy)
     write_whole(as_folder(f"{BUCKET}/notes/todo.txt"), "keep me")
     with pytest.raises(octavo.UserError, match="not a run"):
         octavo.train(config, f"{BUCKET}/notes")
@@ -32,6 +37,32 @@ def train_in_two_sittings(names_file, copy):
         octavo.train(config, "gs://no-such-bucket/run")
     claims_expire_and_only_one_holds(as_folder(f"{BUCKET}/runs/b"))
     return octavo.evaluate(f"{BUCKET}/runs/a", "test")["test"].loss
+
+
+def damage_and_deletion_are_found(config, copy):
+    """In a copy that has been to a disk and back."""
+    folder = as_folder(f"{BUCKET}/runs/c")
+    for path, content in snapshot(copy).items():
+        if content is not False:
+            write_whole(folder / str(path), content)
+    with mock.patch.object(checksums, "_read_checksum", side_effect=AssertionError("The bucket lists them.")):
+        assert find_step(folder, "latest", whole_state=True) == 30
+        weights = largest_file(copy, 30)
+        write_whole(folder / str(weights.relative_to(copy)), zeroed(weights.read_bytes()))
+        assert find_step(folder, "latest") == 25
+    for step in (25, 30):
+        (folder / f"checkpoints/{step}/variables/commit_success.txt").unlink()
+    octavo.load(folder, step=25)
+
+    (folder / "checkpoints").rmtree()
+    with pytest.raises(octavo.UserError, match="erase its logs"):
+        octavo.train(config, folder)
+    (folder / SAVED).unlink()  # As if it had been killed before its first save.
+    assert checked_plan(config, folder).resumed_at == 0
+    write_whole(folder / "config.json", json.dumps(read_record(folder) | {"format_version": 1}))
+    with pytest.raises(octavo.UserError, match="erase its logs"):
+        octavo.train(config, folder)
+    assert len(read_metrics(folder)) == 6
 
 
 def claims_expire_and_only_one_holds(folder):
@@ -54,7 +85,7 @@ def claims_expire_and_only_one_holds(folder):
 
 def test_a_run_in_a_bucket_equals_one_on_a_disk(mlp_run, names_file, tmp_path):
     copy = epath.Path(tmp_path / "copy")
-    loss = with_bucket(train_in_two_sittings, names_file, copy)
+    loss = with_bucket(train_with_a_break, names_file, copy)
     assert loss == octavo.evaluate(mlp_run, "test")["test"].loss
     assert_identical(octavo.load(copy).variables, mlp_run.variables)
     assert curves(copy) == curves(mlp_run.run.folder)

@@ -22,13 +22,16 @@ from lm_core.backend import hosts
 from lm_core.errors import UserError, require
 from lm_core.model import Variables
 from lm_core.optimizer import TrainState
+from lm_core.runs.checksums import find_damage, record_files
 from lm_core.runs.code import Code
-from lm_core.storage.files import entries, file_sizes, make_durable, write_whole
+from lm_core.storage.files import entries, write_whole
 from lm_core.storage.paths import is_bucket
 
 log = logging.getLogger(__name__)
 
 RECEIPT = "receipt.json"
+SAVED = ".saved"
+"""Marks a run that has had a checkpoint, so that one that lost them is not taken for one that is yet to save."""
 KEEP_NEWEST = 2
 """The second stands in if the first is damaged, and stays in place while `eval` reads it beside a live run."""
 
@@ -90,14 +93,15 @@ class Checkpoints:
         with hosts.together():
             self.wait()
         step = int(state.step)
-        if step != self._newest:
+        is_new = step != self._newest
+        if is_new:
             self._open()
             import orbax.checkpoint as ocp
 
             items = {name: ocp.args.PyTreeSave(item) for name, item in _items(state).items()}
             self._checkpointer.save(_path(self._run, step), args=ocp.args.Composite(**items), force=True)
         self._newest = step
-        self._saving = self._writer.submit(self._finish, step, progress, identity, is_kept, before_receipt)
+        self._saving = self._writer.submit(self._finish, step, is_new, progress, identity, is_kept, before_receipt)
 
     def failure(self) -> BaseException | None:
         return self._saving.exception() if self._saving.done() else None
@@ -126,20 +130,27 @@ class Checkpoints:
             self._checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
 
     def _finish(
-        self, step: int, progress: Progress, identity: dict[str, Any], is_kept: bool, before_receipt: Callable[[], None]
+        self,
+        step: int,
+        is_new: bool,
+        progress: Progress,
+        identity: dict[str, Any],
+        is_kept: bool,
+        before_receipt: Callable[[], None],
     ) -> None:
         if self._checkpointer:
             self._checkpointer.wait_until_finished()
+        folder = _path(self._run, step)
+        receipt: dict[str, Any] = record_files(folder) if is_new else {}
         if not hosts.is_first():
             return
-        folder = _path(self._run, step)
-        files = {name: size for name, size in file_sizes(folder).items() if "/" in name}
-        for name in files:
-            make_durable(folder / name)
         before_receipt()
         self._is_kept[step] = is_kept or self._is_kept.get(step, False)
-        receipt = {"is_kept": self._is_kept[step], "progress": dataclasses.asdict(progress), "files": files}
+        receipt = receipt or _read_receipt(self._run, step)
+        receipt |= {"is_kept": self._is_kept[step], "progress": dataclasses.asdict(progress)}
         write_whole(folder / RECEIPT, json.dumps(receipt | identity))
+        if not (self._run / SAVED).exists():
+            write_whole(self._run / SAVED, "")
 
         wanted = {*sorted(self._is_kept)[-KEEP_NEWEST:], progress.best_step}
         self._is_kept = {step: is_kept for step, is_kept in self._is_kept.items() if is_kept or step in wanted}
@@ -157,19 +168,21 @@ def saved_steps(run: epath.Path) -> list[int]:
     return sorted(int(path.name) for path in folders if (path / RECEIPT).exists())
 
 
-def is_kept_for_good(run: epath.Path, step: int) -> bool:
-    try:
-        return _read_receipt(run, step)["is_kept"]
-    except ValueError:  # A receipt that a copy cut short no longer says, and keeping loses nothing.
-        return True
+def is_kept_for_good(run: epath.Path, step: int, if_unreadable: bool = True) -> bool:
+    receipt = _whole_receipt(run, step)
+    return receipt["is_kept"] if receipt else if_unreadable
 
 
 def find_step(run: epath.Path, which: int | str, *, whole_state: bool = False) -> int:
-    """The saved step that "latest", "best" or a number names. "latest" passes over damaged ones."""
+    """The saved step that "latest", "best" or a number names. "latest" passes over damaged ones.
+
+    Every host must call this, since each checks a share of the files.
+    """
     steps = saved_steps(run)
     require(steps, f"{run} has no checkpoint yet.")
     if which == "best":
-        best = read_progress(run, find_step(run, "latest")).best_step
+        newest = next(filter(None, (_whole_receipt(run, step) for step in reversed(steps))), None)
+        best = newest and newest["progress"]["best_step"]
         require(best, f"{run} has not been validated yet, so it has no best step. Use latest.")
         which = str(best)
     if which != "latest":
@@ -197,8 +210,8 @@ def stored_shapes(run: epath.Path, step: int, item: str) -> dict[tuple[str, ...]
     """Of the arrays in "variables" or "optimizer", by path."""
     import orbax.checkpoint as ocp
 
-    with _reading(_path(run, step)), ocp.PyTreeCheckpointer() as reader:
-        arrays = jax.tree.leaves_with_path(reader.metadata(_path(run, step) / item).item_metadata.tree)
+    with _reading(_path(run, step)), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+        arrays = jax.tree.leaves_with_path(reader.metadata(_path(run, step) / item).tree)
     return {tuple(jax.tree_util.keystr((key,), simple=True) for key in path): array.shape for path, array in arrays}
 
 
@@ -220,14 +233,20 @@ def _restore(path: epath.Path, like: PyTree) -> PyTree:
     import orbax.checkpoint as ocp
 
     placement = ocp.checkpoint_utils.construct_restore_args(like)
-    with _reading(path.parent), ocp.PyTreeCheckpointer() as reader:
-        return reader.restore(path, ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True))
+    # A handler, unlike a checkpointer, does not ask for Orbax's own mark of a finished save.
+    with _reading(path.parent), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+        return reader.restore(path, args=ocp.args.PyTreeRestore(like, restore_args=placement, partial_restore=True))
 
 
 @contextlib.contextmanager
 def _reading(checkpoint: epath.Path) -> Iterator[None]:
     try:
         yield
+    except (jax.errors.JaxRuntimeError, MemoryError):
+        raise
+    except Exception as error:  # Without checksums, in format 1, damage shows only here. Orbax raises any type.
+        cause = str(error.__cause__ or error).partition("\n")[0][:300]
+        raise UserError(f"Cannot read {checkpoint}: {cause}. Copy it again, or use another step.") from error
     finally:
         if not (checkpoint / RECEIPT).exists():
             raise Superseded(f"The live run replaced {checkpoint} while it was being read. Try again.")
@@ -241,13 +260,17 @@ def _read_receipt(run: epath.Path, step: int) -> dict[str, Any]:
     return json.loads((_path(run, step) / RECEIPT).read_bytes())
 
 
-def _damage(run: epath.Path, step: int, whole_state: bool) -> str | None:
-    """What an interrupted copy, say, has done to a checkpoint since it was saved."""
-    try:
-        expected, found = _read_receipt(run, step)["files"], file_sizes(_path(run, step))
-    except ValueError:
-        return f"{RECEIPT} is cut short"
-    for name, size in expected.items():
-        if found.get(name) != size and (whole_state or name.startswith("variables/")):
-            return f"{name} is {'cut short' if name in found else 'missing'}"
+def _whole_receipt(run: epath.Path, step: int) -> dict[str, Any] | None:
+    with contextlib.suppress(FileNotFoundError, ValueError, AttributeError):
+        if (receipt := _read_receipt(run, step)).keys() >= {"files", "is_kept", "progress"}:
+            return receipt
     return None
+
+
+def _damage(run: epath.Path, step: int, whole_state: bool) -> str | None:
+    """What an interrupted copy or a failing disk has done to a checkpoint since it was saved."""
+    folder = _path(run, step)
+    with hosts.together(), _reading(folder):
+        receipt, prefix = _whole_receipt(run, step), "" if whole_state else "variables/"
+        damage = find_damage(folder, receipt, prefix) if receipt else f"{RECEIPT} is cut short or garbled"
+    return next(filter(None, hosts.gather(damage)), None)

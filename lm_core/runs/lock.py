@@ -1,4 +1,4 @@
-"""One trainer a folder. A trainer that dies leaves no lock to remove."""
+"""One trainer per folder. A trainer that dies leaves no lock to remove."""
 
 import contextlib
 import logging
