@@ -12,6 +12,7 @@ from lm_core.config import Config
 from lm_core.errors import UserError, require, suggest
 from lm_core.settings import Settings
 from lm_core.storage.paths import PathLike
+from octavo.mistakes import summary, users_line
 
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
@@ -19,6 +20,7 @@ T = TypeVar("T")
 _PACKAGE = Path(__file__).parent
 # A wheel has the configs inside the package; a checkout has them beside it.
 BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+MODULE_PREFIX = "octavo_config_"
 
 
 def bundled_configs() -> dict[str, Path]:
@@ -36,7 +38,7 @@ def read_from_file(name: PathLike, function: str, kind: type[T]) -> T:
     if not path.is_file():
         require(str(name) in bundled, f"No config file or bundled config {str(name)!r}. {suggest(path.stem, bundled)}")
         path = bundled[str(name)]
-    spec = importlib.util.spec_from_file_location(f"octavo_config_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(MODULE_PREFIX + path.stem, path)
     if spec is None or spec.loader is None:
         raise UserError(f"{path} is not a config: that is a .py file with a {function}().")
     # Registered, so that the help of a dataclass defined there can find its docstrings.
@@ -44,10 +46,11 @@ def read_from_file(name: PathLike, function: str, kind: type[T]) -> T:
     try:
         spec.loader.exec_module(module)
         value = getattr(module, function)() if hasattr(module, function) else None
-    except dataclasses.FrozenInstanceError as error:
-        raise UserError(f"{path}: {error}. Configs are frozen: use dataclasses.replace.") from error
     except UserError as error:
-        raise UserError(f"{path}: {error}") from error
+        raise UserError("\n".join(filter(None, [f"{path}: {error}", users_line(error)]))) from error
+    except Exception as error:
+        hint = ". Configs are frozen: use dataclasses.replace." * isinstance(error, dataclasses.FrozenInstanceError)
+        raise UserError(f"{users_line(error) or f'{path}:'}\n{summary(error)}{hint}") from error
     if not isinstance(value, kind):
         raise UserError(f"{path} needs a {function}() that returns an octavo.{kind.__name__}.")
     return value

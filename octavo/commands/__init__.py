@@ -1,10 +1,11 @@
-"""The command line, a module a command. Only this package reads argv, prints, exits or handles signals."""
+"""The command line, one module per command. Only this package reads argv, prints, exits or handles signals."""
 
 import contextlib
 import gc
 import importlib
 import os
 import sys
+from types import ModuleType
 
 from lm_core.errors import Diverged, UserError, require, suggest
 
@@ -25,6 +26,7 @@ OUT_OF_MEMORY = (
     "The device ran out of memory. Try a smaller batch, more --config.microbatches or --config.model.remat; "
     "`octavo train --dry_run` sizes a config, and `octavo sample --expert_cache` shrinks a sparse model."
 )
+FULL_TRACEBACK = "For the whole traceback, set OCTAVO_TRACEBACK=1."
 
 
 def launch(command: str | None = None) -> None:
@@ -39,6 +41,8 @@ def launch(command: str | None = None) -> None:
         environment = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     gc.set_threshold(100_000)  # Importing and tracing make millions of objects, and almost no garbage.
+    # After a read has failed and been reported, TensorStore's other reads would each print a traceback.
+    sys.unraisablehook = lambda it: "Event loop is closed" in str(it.exc_value) or sys.__unraisablehook__(it)
     try:
         main(command)
     finally:
@@ -62,6 +66,7 @@ def _run(command: str, arguments: list[str]) -> None:
     from octavo.speedups import speed_up
 
     terminal.show_logs()
+    loaded_before = dict(sys.modules)
     try:
         if command == "check":  # Meshes are compared on simulated devices.
             with contextlib.suppress(RuntimeError):  # JAX has started already.
@@ -70,16 +75,36 @@ def _run(command: str, arguments: list[str]) -> None:
         speed_up()
         require(command in COMMANDS, f"No command {command!r}. {suggest(command, COMMANDS)}")
         importlib.import_module(f"{__name__}.{command}").main(arguments)
-    except (UserError, Diverged) as error:
-        terminal.say(f"error: {error}", style="red")
-        sys.exit(2 if isinstance(error, UserError) else 1)
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-            raise
-        terminal.say(f"error: {error}\n{OUT_OF_MEMORY}", style="red")
-        sys.exit(2)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        loaded = [module for name, module in list(sys.modules.items()) if loaded_before.get(name) is not module]
+        if os.environ.get("OCTAVO_TRACEBACK") or not (message := _explain(error, loaded)):
+            raise
+        terminal.say(f"error: {message}", style="red")
+        sys.exit(1 if isinstance(error, Diverged) else 2)
+
+
+def _explain(error: Exception, loaded: list[ModuleType]) -> str | None:
+    """None for what can only be a bug in Octavo, whose traceback is needed. `loaded` is what the command imported."""
+    from octavo.config_files import MODULE_PREFIX
+    from octavo.mistakes import is_users_class, octavos_line, summary, users_line
+
+    if isinstance(error, UserError | Diverged):
+        return str(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+        return f"{summary(error)}\n{OUT_OF_MEMORY}"
+    if line := users_line(error):
+        return f"{line}\n{summary(error)}\n{FULL_TRACEBACK}"
+    if isinstance(error, OSError):
+        return str(error)
+    if isinstance(error, UnicodeEncodeError):
+        return f"{error}. Pass text and paths as UTF-8, and set PYTHONUTF8=1."
+    files = [module for module in loaded if getattr(module, "__name__", "").startswith(MODULE_PREFIX)]
+    if parts := sorted({value.__name__ for file in files for value in vars(file).values() if is_users_class(value)}):
+        cause = f"Octavo may have got something that it cannot use from your {', '.join(parts)}."
+        return f"{octavos_line(error)}\n{summary(error)}\n{cause} {FULL_TRACEBACK}"
+    return None
