@@ -1,6 +1,7 @@
 """Which trials a sweep has. Nothing here trains."""
 
 import json
+import logging
 import math
 import random
 import re
@@ -79,6 +80,17 @@ def test_a_random_search_follows_its_ranges_and_keeps_its_draws():
     assert {config.model.num_layers for config in many.values()} == {1, 2, 3}
     assert list(trials(search=search, draws=5)) == list(many)[:5]
     assert not trials(search=search, draws=5, search_seed=1).keys() & many.keys()
+
+
+def test_draws_that_round_alike_are_drawn_again_or_reported(caplog, monkeypatch):
+    search = {"optimizer.learning_rate": Range(1e-3, 2e-3)}
+    space = Space(MOE, Sweep(search=search, draws=20))
+    assert len({str(space.random_draw(number)) for number in range(20)}) < 20, "the example needs a repeat"
+    assert len(trials(search=search, draws=20)) == 20
+    assert list(trials(search=search, draws=30))[:20] == list(trials(search=search, draws=20))
+    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
+    assert len(trials(search={"model.top_k": Range(1, 3)}, draws=20)) == 3
+    assert "only 3 different draws, and not 20" in caplog.text
 
 
 @pytest.mark.parametrize(

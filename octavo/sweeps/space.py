@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 import random
 import typing
@@ -15,7 +16,10 @@ from lm_core.storage.paths import PathLike
 from octavo.config_files import override, setting_at
 from octavo.sweeps.names import label, trial_name
 
+log = logging.getLogger(__name__)
+
 MAX_TRIALS = 10_000
+ATTEMPTS_PER_DRAW = 30
 
 Overrides = Mapping[str, Any]
 Axis = Collection[Any] | Mapping[str, Overrides]
@@ -115,9 +119,20 @@ class Space:
             draw[key] = axis.draw(rng) if isinstance(axis, Range) else rng.choice(list(axis))
         return draw
 
+    def distinct_draws(self) -> list[Draw]:
+        """A draw that repeats an earlier one, as rounded values can, is replaced by a later one."""
+        draws: dict[str, Draw] = {}
+        for number in range(self.draws * ATTEMPTS_PER_DRAW):
+            draws.setdefault(str(draw := self.random_draw(number)), draw)
+            if len(draws) == self.draws:
+                break
+        else:
+            log.warning("The search found only %d different draws, and not %d.", len(draws), self.draws)
+        return list(draws.values())
+
     def all_trials(self) -> list[Trial]:
-        """Of a grid or a random search. Equal draws make one trial."""
-        trials = {trial.name: trial for n in range(self.draws) for trial in self.trials(self.random_draw(n))}
+        """Of a grid or a random search."""
+        trials = {trial.name: trial for draw in self.distinct_draws() for trial in self.trials(draw)}
         is_distinct = len({name.lower() for name in trials}) == len(trials)
         require(is_distinct, "Some values or labels differ only in case, which many file systems ignore. Rename them.")
         return list(trials.values())
