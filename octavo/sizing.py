@@ -1,6 +1,8 @@
-"""`octavo.dry_run`: what a config will cost, worked out from shapes alone."""
+"""`octavo.dry_run`: what a config will cost, worked out from shapes alone, and whether it fits here."""
 
 import dataclasses
+import functools
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +11,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
+from rich.filesize import decimal
 
 from lm_core.backend.devices import whole_devices
+from lm_core.backend.memory import device_memory
 from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS
 from lm_core.data.tokenizer import Tokenizer
+from lm_core.errors import UserError, require
 from lm_core.loss import chunk_tokens
 from lm_core.model import Head, Inputs, Mode, ModelConfig, Variables
+from lm_core.placement import MeshConfig
 from lm_core.storage.paths import PathLike
 from lm_core.training.state import abstract_state, training_mesh
 from moe_lm import TransformerConfig
@@ -23,6 +29,9 @@ from moe_lm.kernels.attention import LONG, block_length
 from moe_lm.kernels.choice import platform
 from octavo.config_files import load_config
 
+log = logging.getLogger(__name__)
+
+SMALLER_MICROBATCHES = "Raise --config.microbatches, which keeps the experiment, or lower batch_size or data.seq_len."
 BYTE_TOKENS = 257
 """The bytes and the end token."""
 
@@ -86,6 +95,42 @@ def dry_run(config: Config | PathLike, devices: int | None = None) -> Sizes:
         memory=memory,
         notes=notes,
     )
+
+
+def require_fit(config: Config) -> None:
+    """Refuses a run that is sure to run out of memory here. Until the vocabulary is known, the smallest counts."""
+    limit, devices, is_known = device_memory(), len(whole_devices()), bool(config.model.vocab_size)
+    model = config.model.resolve(_vocabulary(config)[0], config.data.seq_len)
+    if model.total_parameters * (64 + 4 * config.tokens_per_step) < limit:  # Far too small to be worth sizing.
+        return
+    config, wrong_mesh = dataclasses.replace(config, model=model), ""
+    try:
+        config.mesh.sizes(model, devices)
+    except UserError as error:  # The plan refuses this too, but no other mesh would help a model that is too large.
+        config, wrong_mesh = dataclasses.replace(config, mesh=MeshConfig()), f"\n{error}"
+    if (needed := dry_run(config, devices).bytes_per_device) <= limit:
+        return
+    smallest = model if is_known else dataclasses.replace(model, vocab_size=2)
+    memory = dry_run(dataclasses.replace(config, model=smallest), devices).memory
+    # XLA reuses the activations' room for gradients, and may need only half of their estimate.
+    # It must hold every gradient at once only to clip them or to add them up.
+    holds_gradients = bool(config.optimizer.clip_norm or config.microbatches > 1)
+    state = memory["weights"] + memory["optimizer"]
+    gradients = holds_gradients * memory["gradients"] / min(2, config.microbatches)
+    here = "the one device here has" if devices == 1 else f"each of the {devices} here has"
+    figures = f"needs about {decimal(needed)} of memory per device, and {here} {decimal(int(limit))}"
+    remedy = "Use a smaller model, or more devices." if state + gradients > limit else SMALLER_MICROBATCHES
+    require(
+        state + max(gradients, memory["activations"] / 2) <= limit,
+        f"This run {figures}. {remedy} `octavo train --dry_run` shows the parts.{wrong_mesh}",
+    )
+    if is_known:
+        _warn_once(f"This run may not fit: it {figures}. {remedy}")
+
+
+@functools.lru_cache(1)
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _vocabulary(config: Config) -> tuple[int, list[str]]:

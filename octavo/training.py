@@ -17,6 +17,7 @@ from lm_core.runs.lock import lock
 from lm_core.storage.files import as_folder, explaining_write_errors
 from lm_core.storage.paths import PathLike
 from lm_core.training.chunks import Chunks
+from lm_core.training.learning import log_epochs
 from lm_core.training.observer import Observer
 from lm_core.training.plan import Plan, make_plan
 from lm_core.training.reports import Reports
@@ -27,6 +28,7 @@ from octavo.config_files import load_config
 from octavo.fingerprints import code_of_run
 from octavo.identity import require_same_optimizer
 from octavo.model import Model, load_parent, require_same_model
+from octavo.sizing import require_fit
 
 
 def train(config: Config | PathLike, workdir: PathLike | None = None, *, observer: Observer | None = None) -> Model:
@@ -50,6 +52,7 @@ def train(config: Config | PathLike, workdir: PathLike | None = None, *, observe
         if plan.progress.reported_step == config.steps:
             return Model(**vars(reports.saved_model(config.steps)), run=read_run(folder))
 
+        log_epochs(config, plan.corpus)
         opened.enter_context(jax.set_mesh(plan.mesh))
         opened.enter_context(explaining_write_errors(folder))
         writer = opened.enter_context(RunWriter(plan, code_of_run(config), observer, check_lock))
@@ -108,12 +111,14 @@ def train(config: Config | PathLike, workdir: PathLike | None = None, *, observe
         writer.wait()
         if progress.reported_step < config.steps:
             observer.on_stop(step)
+        else:
+            reports.say_if_best_is_earlier(progress, metrics["validation/loss"])
         return Model(**vars(reports.model(state.variables)), run=read_run(folder))
 
 
 def checked_plan(config: Config, workdir: PathLike) -> Plan:
     """Refuses whatever `train` would refuse, a live folder aside, and writes nothing there."""
-    plan = make_plan(config, as_folder(workdir), load_parent)
+    plan = make_plan(config, as_folder(workdir), load_parent, require_fit)
     if source := plan.state_source:
         require_same_model(*source, kernel=getattr(plan.config.model, "kernel", "auto"))
         if plan.first_step < config.steps:

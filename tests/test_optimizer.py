@@ -61,6 +61,17 @@ def test_muon_orthogonalises_each_expert_and_leaves_tables_to_adam(iterations):
         assert_close(moved / np.abs(moved).mean(), -np.sign(table), 1e-3)
 
 
+def test_muon_leaves_tables_to_adamw_with_nesterov_momentum_as_its_help_says():
+    config = OptimizerConfig(name="muon", learning_rate=0.1, weight_decay=0.5, clip_norm=None)
+    optimizer, params = config.build(100, {"head": "head"}), {"head": jnp.ones((2, 3))}
+    state, mean, square = optimizer.init(params), 0, 0
+    for step, gradient in enumerate(np.random.default_rng(0).normal(size=(3, 2, 3)).astype(np.float32), 1):
+        update, state = optimizer.update({"head": gradient}, state, params)
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.95 * square + 0.05 * gradient**2
+        ahead = 0.9 * mean / (1 - 0.9 ** (step + 1)) + 0.1 * gradient / (1 - 0.9**step)  # Dozat, 2016.
+        assert_close(update["head"], -0.1 * (ahead / np.sqrt(square / (1 - 0.95**step)) + 0.5))
+
+
 def test_scales_multiply_the_rate_of_their_own_weights():
     scales = {"embedding_scale": 4, "head_scale": 3, "query_key_scale": 2}
     ones = jax.tree.map(jnp.ones_like, TINY.declared.shapes["params"])

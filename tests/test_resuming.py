@@ -1,6 +1,7 @@
 """What a run goes on with, what it refuses, and what it keeps."""
 
 import json
+import shlex
 import shutil
 
 import jax
@@ -136,6 +137,39 @@ def test_more_steps_never_raise_a_rate_that_has_decayed(finished, names_file):
 def test_more_steps_before_any_decay_stretch_the_schedule(stopped, names_file):
     octavo.train(mlp_config(names_file, {"steps": 60}), stopped)
     assert [rates(stopped)[step] for step in (45, 50, 55)] == pytest.approx([0.03, 0.03 * 0.316, 0.03 * 0.316**2])
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "wsd"])
+def test_more_steps_after_a_decay_to_nothing_are_refused_with_flags_that_branch(
+    command, names_file, tmp_path, schedule
+):
+    (file := tmp_path / "mine.py").write_text(
+        "from tests.helpers import mlp_config\n"
+        f"def get_config(): return mlp_config({str(names_file)!r}, {{'optimizer.schedule': {schedule!r}}})"
+    )
+    train = "train", f"--config={file}", f"--workdir={tmp_path}/a run"
+    assert command(*train)[0] == 0
+    before = snapshot(tmp_path / "a run")
+    status, _, errors = command(*train, "--config.steps=60")
+    assert (status, snapshot(tmp_path / "a run")) == (2, before)
+    assert command(*train, "--config.steps=60", *shlex.split(errors.splitlines()[-1]))[0] == 0
+    branch = rates(as_folder(tmp_path / "a run-longer"))
+    assert min(branch) == 35
+    assert branch[35] > 0.01
+
+
+@pytest.mark.parametrize("as_branch", [False, True])
+def test_a_warm_up_that_is_done_stays_done(names_file, tmp_path, as_branch):
+    warm = {"optimizer.warmup": 0.2}
+    folder = octavo.train(mlp_config(names_file, warm), tmp_path / "a", observer=StopAt(10)).run.folder
+    longer = mlp_config(names_file, warm | {"steps": 15_000})
+    if as_branch:
+        longer, folder = override(longer, {"init_from": folder, "init_state": True}), as_folder(tmp_path / "b")
+    for stop in (15, 20):
+        octavo.train(longer, folder, observer=StopAt(stop))
+    assert [rates(folder)[step] for step in (15, 20)] == pytest.approx([0.03, 0.03])
+    with pytest.raises(octavo.UserError, match=r"optimizer\.warmup"):
+        octavo.train(override(longer, {"optimizer.warmup": 0}), folder)
 
 
 def test_another_validation_subset_scores_the_best_step_again(stopped, names_file):
@@ -276,6 +310,26 @@ def test_the_stored_runs_of_format_1_open_and_resume(tmp_path, name, stored, fin
     assert earlier.loss == pytest.approx(stored, abs=1e-4)
 
 
+@pytest.mark.parametrize("code_differs", [False, True])
+def test_the_stored_run_of_format_2_opens_and_resumes(tmp_path, code_differs):
+    """Never make this example again either. Where its code is not today's, its stored outputs decide."""
+    folder = as_folder(shutil.copytree(ROOT / "tests/stored/run-v2", tmp_path / "run"))
+    path = folder / "checkpoints/10/receipt.json"
+    receipt = json.loads(path.read_text())
+    assert receipt["checksums"].keys() == receipt["files"].keys()
+    if code_differs:
+        receipt["code"]["digests"]["moe_lm/model.py"] = "0" * 12
+        path.write_text(json.dumps(receipt | {"outputs": [loss + 0.01 for loss in receipt["outputs"]]}))
+        with pytest.raises(octavo.UserError, match="trained as another model"):
+            octavo.load(folder)
+        path.write_text(json.dumps(receipt))
+    model = octavo.load(folder)
+    assert [layer.num_experts for layer in model.config.layers] == [1, 4]
+    octavo.train(override(model.run.config, {"data.path": ROOT / "tests/stored/run-v1.txt"}), folder)
+    losses = {r["step"]: r["validation/loss"] for r in read_metrics(folder) if "validation/loss" in r}
+    assert losses == pytest.approx({10: 2.15535, 20: 2.06349}, abs=1e-3)
+
+
 def test_more_steps_never_replace_final_weights_that_lost_their_optimizer(finished, names_file):
     (finished / "checkpoints/30/optimizer").rmtree()
     with pytest.raises(octavo.UserError, match="init_from"):
@@ -283,8 +337,10 @@ def test_more_steps_never_replace_final_weights_that_lost_their_optimizer(finish
     assert saved_steps(finished)[-1] == 30
 
 
-def test_logs_survive_deleted_checkpoints(finished, names_file):
-    (finished / "checkpoints").rmtree()
+@pytest.mark.parametrize("pattern", ["checkpoints", "checkpoints/*", "checkpoints/*/receipt.json"])
+def test_logs_survive_deleted_checkpoints(finished, names_file, pattern):
+    for path in list(finished.glob(pattern)):
+        path.rmtree() if path.is_dir() else path.unlink()
     with pytest.raises(octavo.UserError, match="erase its logs"):
         octavo.train(mlp_config(names_file, {"seed": 1}), finished)
     assert len(read_metrics(finished)) == 6

@@ -1,13 +1,22 @@
+import functools
+from dataclasses import dataclass
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from lm_core.data.batches import PADDING, Batch
+from lm_core.mesh import top_k
 from lm_core.model import Inputs
+from lm_core.statistics import StepTotal
 from lm_core.training.state import new_state
 from lm_core.training.step import compute_gradients, train_step
-from moe_lm.routers import TopK
+from moe_lm.layers import Linear
+from moe_lm.routers import LossFree, Router, Routing, TopK
+from moe_lm.routers.interface import expert_load
 from octavo import Config, DataConfig, MLPConfig
 from tests.helpers import TINY, assert_close, assert_identical, init, random_batch, tiny
 
@@ -46,6 +55,62 @@ def test_microbatches_and_remat_give_the_gradient_of_one_plain_batch():
     assert_close(gradients, expected)
     for name in ("train/loss", "router/z_loss", "experts/load"):
         assert_close(metrics[name], expected_metrics[name])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mine(Router):
+    """Knows nothing of microbatches, and logs the load that it sees."""
+
+    def route(self, layer, x, inputs, mode):
+        probabilities = jax.nn.softmax(Linear(layer.num_experts, layer.init_std, name="logits")(x))
+        weights, experts = top_k(probabilities, layer.top_k)
+        load = expert_load(experts, layer.num_experts, inputs)
+        return Routing(experts, weights, statistics={StepTotal("mine/load"): load})
+
+
+@pytest.mark.parametrize(
+    ("router", "own"), [(LossFree(balance_coefficient=1), "router/balance_loss"), (Mine(), "mine/load")]
+)
+def test_1_and_64_microbatches_log_the_same_balance_and_move_a_bias_alike(router, own):
+    model, batch = tiny(router=router, num_layers=1), random_batch(128, 2)
+    compute = jax.jit(compute_gradients, static_argnums=0)
+    (_, variables, metrics), (_, in_parts, metrics_in_parts) = (
+        compute(config_of(model, batch_size=128, microbatches=count), init(model), batch, jax.random.key(0))
+        for count in (1, 64)
+    )
+    for name in (own, "experts/load", "experts/max_load", "experts/min_load", "experts/dead", "train/loss"):
+        assert_close(metrics_in_parts[name], metrics[name])
+    assert_identical(in_parts, variables)
+
+
+def test_each_microbatch_is_balanced_against_the_counts_so_far():
+    model, batch = tiny(router=TopK(balance_coefficient=3, z_coefficient=0), num_layers=1), random_batch(8, 8)
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(params, rows, earlier):
+        """Of one microbatch's mean loss, with a balance written out from the router's logits."""
+        kept = []
+
+        def keep_logits(call, arguments, options, context):
+            result = call(*arguments, **options)
+            kept.extend([result] if context.module.name == "logits" and context.method_name == "__call__" else [])
+            return result
+
+        with nn.intercept_methods(keep_logits):
+            output = model.apply({"params": params}, rows.inputs)
+        [logits] = kept
+        counts = earlier + (logits >= jnp.sort(logits)[..., -2:-1]).sum(axis=(0, 1))
+        balance = 8 * jnp.sum(counts / counts.sum() * jax.nn.softmax(logits).mean(axis=(0, 1)))
+        losses = optax.softmax_cross_entropy_with_integer_labels(output.head(output.features), rows.targets)
+        return losses.mean() + 3 * balance, counts
+
+    counts, parts = np.zeros(8, np.int32), []
+    for first in range(4):
+        part, counts = gradient(init(model)["params"], jax.tree.map(lambda x, i=first: x[i::4], batch), counts)
+        parts.append(part)
+    expected = jax.tree.map(lambda *four: sum(four) / 4, *parts)
+    assert_close(gradients_and_metrics(model, init(model), batch, microbatches=4)[0], expected)
 
 
 def test_the_reported_loss_leaves_out_the_auxiliary_loss_that_trains_the_router():

@@ -41,7 +41,7 @@ def test_tensorboard_reads_back_every_logged_scalar(moe_run):
         assert {event.step: event.value for event in events.Scalars(tag)} == pytest.approx(expected)
 
 
-def test_three_sittings_equal_one_bit_for_bit(moe_run, text_file, tmp_path):
+def test_a_run_resumed_twice_equals_an_unbroken_one_bit_for_bit(moe_run, text_file, tmp_path):
     assert 0.9 * len(text_file.read_text()) < 30 * 8 * 16, "the run must cross an epoch's end"
     for stop in (10, 20, 30):
         model = octavo.train(moe_config(text_file), tmp_path, observer=StopAt(stop))

@@ -20,7 +20,7 @@ from lm_core.placement import abstract_variables, shardings
 from lm_core.runs.checkpoints import find_step, restore_state
 from lm_core.runs.folder import Run, is_run, read_run
 from lm_core.storage.files import as_folder
-from lm_core.training.resuming import decayed_rate, differences, rate_at
+from lm_core.training.resuming import decayed_rate, differences, hold_warmup, rate_at, warmup_steps
 from lm_core.training.state import abstract_state, fresh_variables, new_state
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,12 @@ class Branch:
         self.step = self.first_step = step
         self.attention_window = self.model.attention_window
         self.context_length = self.tokenizer.context_length or max(run.config.data.seq_len, self.attention_window or 0)
+
+    def continued(self, config: Config) -> Config:
+        """A branch from the peak rate stays there. One from a decayed rate may warm up again."""
+        parent = self.run.config
+        is_at_peak = self.step >= warmup_steps(parent) and decayed_rate(parent, self.step) is None
+        return hold_warmup(parent, config, self.step) if is_at_peak else config
 
     def check(self, config: Config, mesh: Mesh) -> None:
         parent, changes = self.run.config, differences(self.run.config, config)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -16,9 +17,18 @@ from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import require
 from lm_core.optimizer import TrainState
-from lm_core.runs.checkpoints import Progress, find_step, is_kept_for_good, read_progress, restore_state, saved_steps
-from lm_core.runs.folder import Run, read_metrics, read_run, require_run_or_empty
+from lm_core.runs.checkpoints import (
+    SAVED,
+    Progress,
+    find_step,
+    is_kept_for_good,
+    read_progress,
+    restore_state,
+    saved_steps,
+)
+from lm_core.runs.folder import Run, read_metrics, read_record, read_run, require_run_or_empty
 from lm_core.storage.paths import is_bucket
+from lm_core.training.learning import require_learning
 from lm_core.training.parent import Branch, Load, WarmStart, open_parent
 from lm_core.training.resuming import continue_config, reopen_corpus
 from lm_core.training.state import abstract_state, initial_state, training_mesh
@@ -64,8 +74,8 @@ class Plan:
         return initial_state(self.config, self.mesh)
 
 
-def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
-    """What training `config` in `folder` would do, or a `UserError` on every host."""
+def make_plan(config: Config, folder: epath.Path, load: Load, require_fit: Callable[[Config], None]) -> Plan:
+    """What training `config` in `folder` would do, or a `UserError` on every host. The quick checks come first."""
     hosts.require_equal(
         hashlib.sha256(json.dumps([config.to_json(), str(folder)]).encode()).hexdigest(),
         "The hosts were given different settings or folders. For a separate run on each, set JAX_NUM_PROCESSES=1.",
@@ -73,20 +83,28 @@ def make_plan(config: Config, folder: epath.Path, load: Load) -> Plan:
     with hosts.together():
         require_run_or_empty(folder)
         config = dataclasses.replace(config, data=config.data.absolute())
-        run, step = (read_run(folder), _resumable_step(folder, config)) if saved_steps(folder) else (None, 0)
-        if run:
+        saved = saved_steps(folder)
+    hosts.require_equal([len(saved), saved[-1:]], SHARED_FOLDER)
+    step = _resumable_step(folder, config) if saved else 0
+    with hosts.together():
+        if run := read_run(folder) if saved else None:
             config = continue_config(run, config, step)
         else:
             _require_nothing_to_lose(folder)
-    hosts.require_equal(step, SHARED_FOLDER)
+            require_learning(config)
+        if step < config.steps:
+            require_fit(config)
 
     parent = None if run else open_parent(config, load)
+    if isinstance(parent, Branch):
+        config = parent.continued(config)
     with hosts.together():
         if run:
             corpus = dataclasses.replace(reopen_corpus(run, config), tokenizer=run.tokenizer)
         else:
             corpus = _open_new_corpus(config, parent)
             config = resolved(config, corpus, parent)
+            require_fit(config)  # Now with the real vocabulary.
     hosts.require_equal(corpus.fingerprint, f"The hosts find different data at {config.data.path}. Give all the same.")
     hosts.require_equal(config.model.dtype, "The hosts have different hardware. Set model.dtype.")
 
@@ -126,20 +144,24 @@ def _open_new_corpus(config: Config, parent: WarmStart | Branch | None) -> Corpu
 
 def _resumable_step(folder: epath.Path, config: Config) -> int:
     """A finished run needs only its weights, so its optimizer's files may have been deleted."""
-    step = saved_steps(folder)[-1]
-    resumable = find_step(folder, "latest", whole_state=step != config.steps)
-    if resumable < step:
-        weights = find_step(folder, "latest")
+    steps, stored = saved_steps(folder), read_run(folder).config
+    resumable = find_step(folder, "latest", whole_state=steps[-1] != config.steps)
+    for step in steps[steps.index(resumable) + 1 :]:
         require(
-            weights == resumable or not is_kept_for_good(folder, weights),
-            f"Step {weights} of {folder} is kept for good but its optimizer's files are damaged or gone, and going on "
-            f"from step {resumable} would replace it. Start a new run from it: --config.init_from={folder}.",
+            not is_kept_for_good(folder, step, if_unreadable=stored.is_due(step, stored.keep_every)),
+            f"Step {step} of {folder} is kept for good, but some of its files are damaged or gone, and going on from "
+            f"step {resumable} would replace it. Copy it again, or delete {folder}/checkpoints/{step} to train it "
+            f"again, or start from the newest whole weights in another --workdir with --config.init_from={folder}.",
         )
     return resumable
 
 
 def _require_nothing_to_lose(folder: epath.Path) -> None:
+    if not read_metrics(folder):
+        return
+    # Format 1 left no mark of its first save, and a bucket has no empty folders to tell by.
+    can_tell = is_bucket(folder) and read_record(folder)["format_version"] > 1
     require(
-        is_bucket(folder) or (folder / "checkpoints").exists() or not read_metrics(folder),
+        not (folder / SAVED).exists() and (can_tell or (folder / "checkpoints").exists()),
         f"The checkpoints of {folder} were deleted, and training there would erase its logs. Pass another --workdir.",
     )

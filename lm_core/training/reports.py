@@ -13,7 +13,7 @@ import numpy as np
 from lm_core.backend import hosts
 from lm_core.backend.hardware import mesh_peak_flops
 from lm_core.data.spelling import label
-from lm_core.errors import Diverged
+from lm_core.errors import Diverged, UserError
 from lm_core.inference.probe import probe
 from lm_core.inference.sampling import Sampling, generate
 from lm_core.inference.scoring import Score, count_windows, score_batches
@@ -22,15 +22,18 @@ from lm_core.mesh import fetch
 from lm_core.model import Variables
 from lm_core.optimizer import TrainState
 from lm_core.placement import abstract_variables, shardings
-from lm_core.runs.checkpoints import Progress, restore_variables, saved_steps
+from lm_core.runs.checkpoints import Progress, find_step, restore_variables, saved_steps
 from lm_core.runs.dashboard import PROJECTOR_TOKENS, write_projector
 from lm_core.statistics import Maximum
 from lm_core.training.chunks import Sums
+from lm_core.training.learning import epochs
 from lm_core.training.plan import Plan
 from lm_core.training.writer import all_finite
 
 log = logging.getLogger(__name__)
 
+NOTABLE_GAP = 0.001
+"""In nats."""
 SMALL_STATE = 2**18
 """A state of fewer numbers is free to copy, and compiling is much of its run."""
 
@@ -94,6 +97,10 @@ class Reports:
                 log.warning("Step %d: %s", step, warning)
         metrics = {name: mean.tolist() for name, mean in means.items()}
         metrics |= {"train/learning_rate": float(self._schedule(step - 1)), "tokens": step * config.tokens_per_step}
+        counts = epochs(config, self._plan.corpus, step)
+        metrics["train/epochs"] = max(counts.values())
+        if len(counts) > 1:
+            metrics |= {f"train/epochs/{name}": count for name, count in counts.items()}
         if steps_per_second:
             speed = steps_per_second * config.tokens_per_step
             metrics |= {"tokens_per_second": speed, "mfu": speed * self._flops_per_token / self._peak_flops}
@@ -149,10 +156,22 @@ class Reports:
             best, loss = None, None
         elif progress.eval_tokens != plan.config.eval_tokens:
             try:
-                loss = self.validation(best, self.saved_model(best).variables, lambda: False)["validation/loss"]
-            except Diverged:
+                variables = self.saved_model(find_step(plan.folder, best)).variables
+                loss = self.validation(best, variables, lambda: False)["validation/loss"]
+            except (Diverged, UserError) as error:
+                log.warning("Step %d no longer counts as the best. %s", best, error)
                 best, loss = None, None
         return dataclasses.replace(progress, best_step=best, best_loss=loss, eval_tokens=plan.config.eval_tokens)
+
+    def say_if_best_is_earlier(self, progress: Progress, last_loss: float) -> None:
+        """Everything opens the last step by default."""
+        if progress.best_loss is not None and (gap := last_loss - progress.best_loss) > NOTABLE_GAP:
+            log.warning(
+                "Step %d is better than the last step by %.3f: its validation loss is %.3f, against %.3f after %.1f "
+                "epochs. Pass --step=best to use it.",
+                *(progress.best_step, gap, progress.best_loss, last_loss),
+                max(epochs(self._config, self._plan.corpus, self._config.steps).values()),
+            )
 
     def _score_batches(self, model: Trained, domain: int) -> Iterator[Score]:
         return score_batches(model, self._splits[domain], domain=domain, max_tokens=self._tokens_per_source)

@@ -3,18 +3,21 @@
 import dataclasses
 import logging
 import os
+import shlex
 from collections.abc import Iterable
 
 from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS, PATH_SETTINGS, DataConfig
 from lm_core.data.prepare import open_corpus
 from lm_core.data.store import Corpus
-from lm_core.errors import UserError
+from lm_core.errors import UserError, require
 from lm_core.runs.folder import Run, count_tokens, read_record
 from lm_core.settings import flatten_settings
 
 log = logging.getLogger(__name__)
 
+SPENT_RATE = 0.009
+"""Of the peak. Two drops to a tenth stay above it."""
 HARMLESS = {
     *("log_every", "eval_every", "eval_tokens", "sample_every", "profile_step"),
     *("checkpoint_every", "checkpoint_seconds", "keep_every"),
@@ -48,7 +51,7 @@ def continue_config(run: Run, config: Config, step: int) -> Config:
         raise _refusal(run, "settings", (line for name, line in changes.items() if name not in allowed))
     if changes:
         log.info("Going on with changed settings:\n%s", "\n".join(changes.values()))
-    return _hold_rate(stored, config, step) if "steps" in changes else config
+    return _hold_rate(run, hold_warmup(stored, config, step), step) if "steps" in changes else config
 
 
 def reopen_corpus(run: Run, config: Config) -> Corpus:
@@ -73,11 +76,25 @@ def rate_at(config: Config, step: int) -> float:
     return float(config.optimizer.rate_schedule(config.steps)(step - 1))
 
 
+def warmup_steps(config: Config) -> int:
+    return round(config.optimizer.warmup * config.steps)
+
+
 def decayed_rate(config: Config, step: int) -> float | None:
     """The learning rate of `step`, if by then it has come down from its peak."""
-    rate, optimizer = rate_at(config, step), config.optimizer
-    has_decayed = step > round(optimizer.warmup * config.steps) and rate < optimizer.learning_rate * (1 - 1e-6)
+    rate = rate_at(config, step)
+    has_decayed = step > warmup_steps(config) and rate < config.optimizer.learning_rate * (1 - 1e-6)
     return rate if has_decayed else None
+
+
+def hold_warmup(before: Config, config: Config, step: int) -> Config:
+    """The warm-up is a fraction of `steps`. Where more steps would put `step` back into it, it keeps its length."""
+    is_same_share = config.optimizer.warmup == before.optimizer.warmup
+    if not is_same_share or config.steps <= before.steps or warmup_steps(config) <= step:
+        return config
+    length = max(1, warmup_steps(before))
+    log.info("The warm-up keeps its length of %d steps.", length)
+    return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, warmup=length / config.steps))
 
 
 def _has_tokenizer_file(config: Config) -> bool:
@@ -93,6 +110,12 @@ def _fill_in(config: Config, run: Run) -> Config:
     model = dataclasses.replace(model, dtype=dtype, vocab_size=model.vocab_size or stored.model.vocab_size)
     if (held := stored.optimizer.max_rate) is not None and (optimizer.max_rate is None or optimizer.max_rate > held):
         optimizer = dataclasses.replace(optimizer, max_rate=held)
+    # The same command resumes a run whose warm-up `hold_warmup` has shortened.
+    record = read_record(run.folder)
+    was_asked = any(earlier["config"]["optimizer"]["warmup"] == optimizer.warmup for earlier in record["earlier"])
+    was_inherited = stored.init_state and 0 < warmup_steps(stored) <= record["parent_step"]
+    if optimizer.warmup > stored.optimizer.warmup and (was_asked or was_inherited):
+        optimizer = dataclasses.replace(optimizer, warmup=stored.optimizer.warmup)
     if not config.init_from:
         origin = {name: getattr(stored, name) for name in ("init_from", "init_step", "init_state")}
         config = dataclasses.replace(config, **origin)
@@ -107,15 +130,23 @@ def _fill_in_data(data: DataConfig, stored: DataConfig) -> DataConfig:
     return dataclasses.replace(data, revision=stored.revision)
 
 
-def _hold_rate(stored: Config, config: Config, step: int) -> Config:
+def _hold_rate(run: Run, config: Config, step: int) -> Config:
     """The schedule stretches with `steps`, which would undo a decay. A ceiling keeps it."""
-    rate = decayed_rate(stored, step)
+    rate, peak = decayed_rate(run.config, step), config.optimizer.learning_rate
+    if (coming := decayed_rate(run.config, step + 1)) is not None:
+        flags = [f"--workdir={run.folder}-longer", f"--config.init_from={run.folder}", f"--config.init_step={step}"]
+        require(
+            coming > SPENT_RATE * peak,
+            f"The learning rate of {run.folder} has decayed from {peak:.3g} to {coming:.3g}, so more steps would learn "
+            "almost nothing. To branch from it with a new schedule, add these flags to your command:\n"
+            f"  {shlex.join(flags)} --config.init_state",
+        )
     if rate is None:
         return config
     log.warning(
         "The learning rate has decayed from %.3g to %.3g, and stays at or below that. To warm up again, "
         "start a new run with --config.init_from set to this one.",
-        *(config.optimizer.learning_rate, rate),
+        *(peak, rate),
     )
     return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, max_rate=rate))
 

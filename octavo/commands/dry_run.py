@@ -16,11 +16,11 @@ def report(config: Config, as_json: bool) -> None:
     rows = {
         "Parameters": f"{sizes.total_parameters:,}",
         "Active parameters": f"{sizes.active_parameters:,}",
-        "FLOPs a token": f"{sizes.flops_per_token:,}",
+        "FLOPs per token": f"{sizes.flops_per_token:,}",
         "Tokens in the run": f"{sizes.tokens:,}",
         "FLOPs in the run": f"{sizes.tokens * sizes.flops_per_token:.2e}",
         "Mesh": " ".join(f"{axis}={size}" for axis, size in sizes.mesh.items()),
-        "Memory a device": decimal(sizes.bytes_per_device),
+        "Memory per device": decimal(sizes.bytes_per_device),
         **{f"  {labels.get(part, part)}": decimal(size) for part, size in sizes.memory.items()},
     }
     terminal.print_table(("Dry run", ""), rows.items())

@@ -1,4 +1,4 @@
-"""Training in the terminal: a progress bar, or in a log file a line now and then."""
+"""Training in the terminal: a progress bar, or in a log file an occasional line."""
 
 import datetime
 import signal
@@ -58,6 +58,7 @@ class TrainingDisplay(StopOnSignal):
         formats = {
             "train/loss": "loss {:.3f}",
             "validation/loss": "validation {:.3f}",
+            "train/epochs": "epoch {:,.2f}",
             "tokens_per_second": "{:,.0f} tokens/s",
         }
         status = "  ".join(text.format(self.latest[name]) for name, text in formats.items() if name in self.latest)

@@ -27,7 +27,7 @@ class Flags:
     workdir: str
     """The run folder, or a gs:// address."""
     dry_run: bool = False
-    """Train nothing: print the parameters, the FLOPs a token and the memory a device."""
+    """Train nothing: print the parameters, the FLOPs per token and the memory per device."""
     json: bool = False
     """Print one JSON value: the dry run's figures, or the last step's metrics."""
 
