@@ -65,7 +65,7 @@ class Mine(Router):
         probabilities = jax.nn.softmax(Linear(layer.num_experts, layer.init_std, name="logits")(x))
         weights, experts = top_k(probabilities, layer.top_k)
         load = expert_load(experts, layer.num_experts, inputs)
-        return Routing(experts, weights, statistics={StepTotal("mine/load"): load})
+        return Routing(experts, weights, loss=jnp.zeros(()), statistics={StepTotal("mine/load"): load})
 
 
 @pytest.mark.parametrize(
