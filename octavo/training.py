@@ -116,9 +116,12 @@ def train(config: Config | PathLike, workdir: PathLike | None = None, *, observe
         return Model(**vars(reports.model(state.variables)), run=read_run(folder))
 
 
-def checked_plan(config: Config, workdir: PathLike) -> Plan:
-    """Refuses whatever `train` would refuse, a live folder aside, and writes nothing there."""
-    plan = make_plan(config, as_folder(workdir), load_parent, require_fit)
+def checked_plan(config: Config, workdir: PathLike, *, is_new: bool = True) -> Plan:
+    """Refuses whatever `train` would refuse, a live folder aside, and writes nothing there.
+
+    Without `is_new`, the config has trained before in another folder, and so its learning rate is not judged.
+    """
+    plan = make_plan(config, as_folder(workdir), load_parent, require_fit, is_new)
     if source := plan.state_source:
         require_same_model(*source, kernel=getattr(plan.config.model, "kernel", "auto"))
         if plan.first_step < config.steps:

@@ -1,8 +1,10 @@
 """Two real processes on loopback, and how a cluster is recognised."""
 
 import contextlib
+import json
 import os
 import pickle
+import shutil
 import signal
 import socket
 
@@ -13,13 +15,13 @@ import octavo
 from lm_core.backend import hosts
 from lm_core.mesh import fetch, load_rows
 from lm_core.placement import MeshConfig, abstract_variables
-from lm_core.runs.checkpoints import restore_state, saved_steps
+from lm_core.runs.checkpoints import find_step, restore_state, saved_steps
 from lm_core.runs.folder import read_metrics
 from lm_core.storage.files import as_folder
 from lm_core.training import chunks, writer
 from lm_core.training.state import abstract_state
 from lm_core.training.step import compute_gradients
-from octavo.training import plan
+from octavo.training import checked_plan as plan
 from tests.helpers import TINY, StopAt, assert_close, assert_identical, init, mlp_config, moe_config, random_batch
 from tests.processes import running, status, train_command, wait_for, write_config
 from tests.test_stopping import assert_same_run
@@ -77,6 +79,15 @@ def work_together(folder, variables, batch, config, names_file):
 
     chunks.CHUNK_SECONDS = 10 * me  # Left alone, their chunks would differ.
     octavo.train(config, folder / "unbroken")
+
+    # Each host checks a share of the files, and both must hear of damage in either share.
+    files = json.loads((folder / "unbroken/checkpoints/200/receipt.json").read_text())["files"]
+    for number, name in enumerate(sorted(filter(lambda name: "variables" in name, files), key=files.get)[-2:]):
+        with hosts.together():
+            if me == 0:
+                path = shutil.copytree(folder / "unbroken", folder / f"damaged{number}") / "checkpoints/200" / name
+                path.write_bytes(bytes(files[name]))
+        assert find_step(as_folder(folder / f"damaged{number}"), "latest") == 180
 
 
 @pytest.fixture(scope="module")

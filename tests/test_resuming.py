@@ -361,6 +361,12 @@ def test_data_that_cannot_be_read_is_not_called_other_data(moe_run, tmp_path):
         octavo.train(moe_config(tmp_path / "gone.txt"), moe_run.run.folder)
 
 
+def test_a_record_that_was_edited_badly_says_so(finished):
+    (finished / "config.json").write_text(json.dumps(read_record(finished) | {"config": None}))
+    with pytest.raises(octavo.UserError, match="has lost its config"):
+        octavo.load(finished)
+
+
 def test_a_run_without_its_tokenizer_says_so(moe_run, tmp_path):
     shutil.copytree(moe_run.run.folder, tmp_path / "run")
     (tmp_path / "run/tokenizer.json").unlink()

@@ -182,7 +182,7 @@ def find_step(run: epath.Path, which: int | str, *, whole_state: bool = False) -
     require(steps, f"{run} has no checkpoint yet.")
     if which == "best":
         newest = next(filter(None, (_whole_receipt(run, step) for step in reversed(steps))), None)
-        best = newest and newest["progress"]["best_step"]
+        best = newest and Progress(**newest["progress"]).best_step
         require(best, f"{run} has not been validated yet, so it has no best step. Use latest.")
         which = str(best)
     if which != "latest":
@@ -261,9 +261,10 @@ def _read_receipt(run: epath.Path, step: int) -> dict[str, Any]:
 
 
 def _whole_receipt(run: epath.Path, step: int) -> dict[str, Any] | None:
-    with contextlib.suppress(FileNotFoundError, ValueError, AttributeError):
-        if (receipt := _read_receipt(run, step)).keys() >= {"files", "is_kept", "progress"}:
-            return receipt
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        receipt = _read_receipt(run, step)
+        Progress(**receipt["progress"])
+        return receipt if {"files", "is_kept"} <= receipt.keys() else None
     return None
 
 

@@ -19,6 +19,7 @@ from lm_core.storage.files import entries, make_durable, partial_name, write_who
 FORMAT_VERSION = 2
 RECORD, METRICS = "config.json", "metrics.jsonl"
 LIBRARIES = ("octavo", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers")
+_NEEDED = {"config": dict, "corpus_fingerprint": str, "corpus_tokens": dict, "earlier": list}
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ def read_record(folder: epath.Path) -> dict[str, Any]:
         f"{folder} has run format {record['format_version']}, and this Octavo reads up to {FORMAT_VERSION}. "
         "Upgrade Octavo.",
     )
+    missing = sorted(name for name, kind in _NEEDED.items() if not isinstance(record.get(name), kind))
+    missing += ["code"] * bool(record.get("code") and "digests" not in record["code"])
+    require(not missing, f"{folder / RECORD} has lost its {', '.join(missing)}. Put the original back.")
     return record
 
 
@@ -88,7 +92,7 @@ def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
     for line in (folder / METRICS).read_bytes().split(b"\n") if (folder / METRICS).exists() else ():
         with contextlib.suppress(ValueError):  # A crash may cut a line short.
             records.append(json.loads(line))
-    return records
+    return [record for record in records if isinstance(record, dict) and "step" in record]
 
 
 def write_run(

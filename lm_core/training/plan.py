@@ -74,7 +74,9 @@ class Plan:
         return initial_state(self.config, self.mesh)
 
 
-def make_plan(config: Config, folder: epath.Path, load: Load, require_fit: Callable[[Config], None]) -> Plan:
+def make_plan(
+    config: Config, folder: epath.Path, load: Load, require_fit: Callable[[Config], None], is_new: bool
+) -> Plan:
     """What training `config` in `folder` would do, or a `UserError` on every host. The quick checks come first."""
     hosts.require_equal(
         hashlib.sha256(json.dumps([config.to_json(), str(folder)]).encode()).hexdigest(),
@@ -91,7 +93,8 @@ def make_plan(config: Config, folder: epath.Path, load: Load, require_fit: Calla
             config = continue_config(run, config, step)
         else:
             _require_nothing_to_lose(folder)
-            require_learning(config)
+            if is_new:
+                require_learning(config)
         if step < config.steps:
             require_fit(config)
 

@@ -101,6 +101,8 @@ def _explain(error: Exception, loaded: list[ModuleType]) -> str | None:
         return f"{line}\n{summary(error)}\n{FULL_TRACEBACK}"
     if isinstance(error, OSError):
         return str(error)
+    if isinstance(error, OverflowError):
+        return f"A number in the flags or the config is too large: {error}."
     if isinstance(error, UnicodeEncodeError):
         return f"{error}. Pass text and paths as UTF-8, and set PYTHONUTF8=1."
     files = [module for module in loaded if getattr(module, "__name__", "").startswith(MODULE_PREFIX)]
