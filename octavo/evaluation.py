@@ -3,6 +3,8 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lm_core.data.config import DataConfig, Format, parse_path
@@ -17,38 +19,58 @@ from octavo.baselines import fit_ngram, score_with_ngram
 from octavo.model import Model, as_model
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    data: str | Path | None = None
+    """A file, folder, glob or prepared corpus to score."""
+    format: Format | None = None
+    """How --data is read; by default by its extension, or else as the run's corpus was."""
+    field: str | None = None
+    """The field or column of --data that holds the text."""
+    encoding: str | None = None
+    """The character encoding of --data."""
+    ngram: int | None = None
+    """Score a Kneser-Ney n-gram of this order, counted from the run's training split."""
+    ngram_weight: float = 1.0
+    """Below 1, the n-gram is mixed with the model at this weight."""
+    batch_size: int | None = None
+    """Windows scored at once. It does not change the result."""
+
+    def validate(self) -> None:
+        require(
+            self.data is not None or not (self.format or self.field or self.encoding),
+            "--format, --field and --encoding say how to read --data. Pass that too, or leave them out.",
+        )
+        require(0 < self.ngram_weight <= 1, f"ngram_weight must be above 0 and at most 1, not {self.ngram_weight}.")
+        require(self.ngram is not None or self.ngram_weight == 1, "ngram_weight needs ngram: the n-gram's order.")
+
+
 def evaluate(
     model: Model | PathLike,
     split: str | Sequence[str] | None = None,
     *,
-    data: PathLike | None = None,
-    format: Format | None = None,
-    field: str | None = None,
-    encoding: str | None = None,
-    ngram: int | None = None,
-    ngram_weight: float = 1.0,
-    batch_size: int | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
+    **eval_options: Any,
 ) -> dict[str, Score]:
     """Scores every token of the named splits once; by default of all that the run's corpus has.
 
-    A mixture also has a key for each source, such as "validation/code". `data` is a file, a folder, a glob or a
-    prepared corpus, and is scored under the key "data". It is read as its extension says, or else as the run's text.
-    `ngram` scores a Kneser-Ney model of that order instead, or with an `ngram_weight` below 1, a mixture of the two.
+    Takes the fields of `EvalOptions`: `data`, `format`, `field`, `encoding`, `ngram`, `ngram_weight` and `batch_size`.
+    The score of `data` has the key "data". A mixture also has a key for each source, such as "validation/code".
     """
-    require_data_for(data, format, field, encoding)
-    require(0 < ngram_weight <= 1, f"ngram_weight must be above 0 and at most 1, not {ngram_weight}.")
-    require(ngram is not None or ngram_weight == 1, "ngram_weight needs ngram: the n-gram's order.")
+    options = EvalOptions(**eval_options)
+    options.validate()
     model = as_model(model)
-    corpus = run_corpus(model.run) if split or data is None else None
+    corpus = run_corpus(model.run) if split or options.data is None else None
     text = None
-    if data is not None:
-        text = open_text(model, os.fspath(data), format=format, field=field, encoding=encoding)
+    if options.data is not None:
+        reading = {"format": options.format, "field": options.field, "encoding": options.encoding}
+        text = open_text(model, os.fspath(options.data), **reading)
 
     scorer: Callable[..., Score] = score_split
-    if ngram is not None:
-        scorer = functools.partial(score_with_ngram, fit_ngram(corpus or run_corpus(model.run), ngram), ngram_weight)
-    score = functools.partial(scorer, model, batch_size=batch_size, on_progress=on_progress)
+    if options.ngram is not None:
+        ngram = fit_ngram(corpus or run_corpus(model.run), options.ngram)
+        scorer = functools.partial(score_with_ngram, ngram, options.ngram_weight)
+    score = functools.partial(scorer, model, batch_size=options.batch_size, on_progress=on_progress)
 
     scores: dict[str, Score] = {}
     if corpus:
@@ -62,13 +84,6 @@ def evaluate(
     if text:
         scores["data"] = score(text, domain=NO_DOMAIN)
     return scores
-
-
-def require_data_for(data: PathLike | None, *reading: str | None) -> None:
-    require(
-        data is not None or not any(reading),
-        "--format, --field and --encoding say how to read --data. Pass that too, or leave them out.",
-    )
 
 
 def open_text(model: Model, entry: str, **given: Any) -> Split:

@@ -7,7 +7,8 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import jax
 from etils import epath
@@ -48,8 +49,9 @@ class Model(Trained):
     def sample(
         self, prompt: str | Sequence[str] = "", num_samples: int = 1, *, on_text: OnText | None = None, **sampling: Any
     ) -> Generation:
-        """`num_samples` continuations of each prompt. Takes `max_tokens`, `temperature`, `top_k`, `top_p`, `seed`.
+        """`num_samples` continuations of each prompt.
 
+        Takes the fields of `Sampling`: `max_tokens`, `temperature`, `top_k`, `top_p`, `seed` and `until`.
         `on_text(sample_number, text)` is called with each piece of text as it is drawn.
         """
         prompts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(num_samples)]
@@ -72,38 +74,48 @@ class Model(Trained):
         return f"Model({self.run and str(self.run.folder)!r}, {self.config})"
 
 
-def load(
-    model: PathLike,
-    *,
-    step: int | str = "latest",
-    dtype: str | None = None,
-    config: PathLike | None = None,
-    seq_len: int | None = None,
-    kernel: str = "auto",
-    expert_cache: int | None = None,
-    allow_changed_code: bool = False,
-) -> Model:
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    step: int | str = "latest"
+    """latest, best or a step's number."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The precision to compute in, in place of the model's own."""
+    kernel: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    """Whose grouped matmul and attention to use; "cpu" runs anywhere."""
+    config: str | Path | None = None
+    """For a run with parts of your own: the file that defines them."""
+    allow_changed_code: bool = False
+    """Use the weights even if the code now computes another model from them."""
+    seq_len: int | None = None
+    """Tokens per scoring window. By default a run's own, and an imported model's context up to 2,048."""
+    expert_cache: int | None = None
+    """Keep only this many experts per layer in memory, and the rest on disk."""
+
+    def __post_init__(self) -> None:
+        require(self.seq_len is None or self.seq_len > 0, f"seq_len must be positive, not {self.seq_len}.")
+
+
+def load(model: PathLike, **load_options: Any) -> Model:
     """Opens a run, a Hugging Face folder or a hub id, on the devices at hand.
 
-    `step` is "latest", "best" or a number. A run with parts of your own needs `config`, the file that defines them.
-    `seq_len` is the scoring window: by default a run's own, and an imported model's context up to 2,048.
-    With `expert_cache`, only that many experts per layer are in memory at once.
-    If the code now computes another model from these weights, that is refused unless you `allow_changed_code`.
+    Takes the fields of `LoadOptions`: `step`, `dtype`, `kernel`, `config`, `allow_changed_code`, `seq_len` and
+    `expert_cache`.
     """
-    require(seq_len is None or seq_len > 0, f"seq_len must be positive, not {seq_len}.")
-    if config:
-        load_config(config)
+    options = LoadOptions(**load_options)
+    if options.config:
+        load_config(options.config)
     folder = find_folder(model)
-    if not is_pretrained(folder):
-        load_run = functools.partial(
-            _load_run, read_run(folder), step, dtype, seq_len, kernel, expert_cache, allow_changed_code
+    if is_pretrained(folder):
+        require(
+            options.step == "latest",
+            f"{model} is a Hugging Face model, which has no steps. Leave out step={options.step}.",
         )
-        for _ in range(2):
-            with contextlib.suppress(Superseded):  # A live run saved twice meanwhile.
-                return load_run()
-        return load_run()
-    require(step == "latest", f"{model} is a Hugging Face model, which has no steps. Leave out step={step}.")
-    return _load_pretrained(folder, dtype, seq_len, kernel, expert_cache, allow_changed_code)
+        return _load_pretrained(folder, options)
+    run = read_run(folder)
+    for _ in range(2):
+        with contextlib.suppress(Superseded):  # A live run saved twice meanwhile.
+            return _load_run(run, options)
+    return _load_run(run, options)
 
 
 def as_model(model: Model | PathLike) -> Model:
@@ -136,38 +148,32 @@ def load_parent(name: str, step: int | str) -> Model:
     return load(name, step=step, dtype="float32", kernel="cpu", allow_changed_code=True)  # No kernel runs.
 
 
-def require_same_model(run: Run, step: int, kernel: str = "auto") -> None:
+def require_same_model(run: Run, step: int, kernel: Any = "auto") -> None:
     require_same_variables(run, step)
-    require_same_outputs(run, step, lambda step: _restore(run, step, None, None, kernel, None))
+    require_same_outputs(
+        run, step, functools.lru_cache(1)(functools.partial(_restore, run, LoadOptions(kernel=kernel)))
+    )
 
 
-def _load_run(
-    run: Run,
-    step: int | str,
-    dtype: str | None,
-    seq_len: int | None,
-    kernel: str,
-    expert_cache: int | None,
-    allow_changed_code: bool,
-) -> Model:
-    step = find_step(run.folder, step)
+def _load_run(run: Run, options: LoadOptions) -> Model:
+    step = find_step(run.folder, options.step)
     require_same_variables(run, step)
-    as_trained = functools.lru_cache(1)(lambda step: _restore(run, step, None, None, kernel, expert_cache))
-    if not allow_changed_code:
+    unchanged = dataclasses.replace(options, dtype=None, seq_len=None)
+    as_trained = functools.lru_cache(1)(functools.partial(_restore, run, unchanged))
+    if not options.allow_changed_code:
         require_same_outputs(run, step, as_trained)
-    if dtype in (None, run.config.model.dtype) and not seq_len and not expert_cache:  # A check would count as hits.
+    # An expert cache starts afresh, or the check would count in its hit rate.
+    if options.dtype in (None, run.config.model.dtype) and not options.seq_len and not options.expert_cache:
         return as_trained(step)
     as_trained.cache_clear()
-    return _restore(run, step, dtype, seq_len, kernel, expert_cache)
+    return _restore(run, options, step)
 
 
-def _restore(
-    run: Run, step: int, dtype: str | None, seq_len: int | None, kernel: str, expert_cache: int | None
-) -> Model:
-    settings = dataclasses.replace(run.config.model, dtype=dtype or run.config.model.dtype)  # type: ignore[arg-type]
+def _restore(run: Run, options: LoadOptions, step: int) -> Model:
+    settings = dataclasses.replace(run.config.model, dtype=options.dtype or run.config.model.dtype)
     # The run may have been trained on another platform.
-    settings = override(settings, {"kernel": kernel} if hasattr(settings, "kernel") else {})
-    seq_len = seq_len or run.config.data.seq_len
+    settings = override(settings, {"kernel": options.kernel} if hasattr(settings, "kernel") else {})
+    seq_len, expert_cache = options.seq_len or run.config.data.seq_len, options.expert_cache
     mesh = _mesh(settings, seq_len, expert_cache)
     like = in_compute_dtype(settings, abstract_variables(settings, mesh))
     read = functools.partial(restore_variables, run.folder, step)
@@ -177,18 +183,12 @@ def _restore(
     return Model(settings, variables, run.tokenizer, mesh, seq_len, run, offloaded=offloaded)
 
 
-def _load_pretrained(
-    folder: epath.Path,
-    dtype: str | None,
-    seq_len: int | None,
-    kernel: str,
-    expert_cache: int | None,
-    allow_changed_code: bool,
-) -> Model:
+def _load_pretrained(folder: epath.Path, options: LoadOptions) -> Model:
+    dtype, expert_cache = options.dtype, options.expert_cache
     stored, tokenizer = open_pretrained(folder, dtype), Tokenizer.load(folder)
-    settings = override(stored.config, {"kernel": kernel})
+    settings = override(stored.config, {"kernel": options.kernel})
     if not is_stock(code_of(settings)):
-        problem = difference_from_transformers(settings, 0 if allow_changed_code else settings.num_layers)
+        problem = difference_from_transformers(settings, 0 if options.allow_changed_code else settings.num_layers)
         require(
             not problem,
             f"Octavo's source was edited, and no longer computes this model as transformers does: {problem}. "
@@ -198,7 +198,7 @@ def _load_pretrained(
         tokenizer.vocab_size <= (settings.vocab_size or 0),
         f"The tokenizer in {folder} has {tokenizer.vocab_size} tokens, but the model only {settings.vocab_size}.",
     )
-    seq_len = seq_len or min(stored.context_length, LONGEST_DEFAULT_WINDOW)
+    seq_len = options.seq_len or min(stored.context_length, LONGEST_DEFAULT_WINDOW)
     mesh = _mesh(settings, seq_len, expert_cache)
     like = abstract_variables(settings, mesh)
     check_shapes(settings, stored.tensors, like)

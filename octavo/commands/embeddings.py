@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
-from tyro.conf import OmitArgPrefixes, arg
+from tyro.conf import OmitArgPrefixes, Suppress, arg
 
 from lm_core.errors import require
 from mlp_lm.embedding_plot import PlotOptions
@@ -26,6 +26,8 @@ class Flags(ModelFlags):
     near: Annotated[Repeated, arg(metavar="TOKEN [TOKEN ...]")] = ()
     """Tokens whose neighbours to list, and to mark in the plot."""
     options: OmitArgPrefixes[PlotOptions] = field(default_factory=PlotOptions)
+    seq_len: Suppress[None] = None
+    expert_cache: Suppress[None] = None
 
 
 def main(arguments: list[str]) -> None:

@@ -1,75 +1,53 @@
 """`octavo eval`"""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import octavo
-from lm_core.data.config import Format
+from tyro.conf import OmitArgPrefixes
+
 from lm_core.data.coverage import BITS_PER_LOST_BYTE, Lost, describe
 from lm_core.errors import require
 from lm_core.inference.accuracy import TaskScore
 from lm_core.inference.scoring import Score
 from lm_core.inference.tasks import read_tasks
 from octavo.commands import terminal
-from octavo.commands.flags import ScoringFlags, parse
+from octavo.commands.flags import ModelFlags, parse
 from octavo.commands.repeated import Repeated, joined
-from octavo.evaluation import require_data_for
+from octavo.evaluation import EvalOptions, evaluate
 from octavo.tasks import evaluate_tasks
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ScoringFlags):
+class Flags(ModelFlags):
     """Score every token of a split or a file once, or answer a task by likelihood. The loss is in nats per token."""
 
-    split: tuple[str, ...] = ()
+    split: Repeated = ()
     """Any of train, validation and test. Without --data or --task, by default all that the corpus has."""
-    data: str | None = None
-    """A file, folder, glob or prepared corpus to score."""
-    format: Format | None = None
-    """How --data is read; by default by its extension, or else as the run's corpus was."""
-    field: str | None = None
-    """The field or column of --data that holds the text."""
-    encoding: str | None = None
-    """The character encoding of --data."""
-    ngram: int | None = None
-    """Score a Kneser-Ney n-gram of this order, counted from the run's training split."""
-    ngram_weight: float = 1.0
-    """Below 1, the n-gram is mixed with the model at this weight."""
     task: Repeated = ()
     """JSON Lines files of multiple choice or minimal pairs. A folder of them is one task."""
     skip_unknown: bool = False
     """Leave out, and count, task items with characters or words that the vocabulary lacks."""
-    batch_size: int | None = None
-    """Windows scored at once. It does not change the result."""
+    scoring: OmitArgPrefixes[EvalOptions] = field(default_factory=EvalOptions)
 
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "eval", arguments)
-    tasks = read_tasks(joined(flags.task))  # Before the model, which may take long to load.
+    splits, options = joined(flags.split), flags.scoring
+    options.validate()  # This and the tasks come before the model, which may take long to load.
+    tasks = read_tasks(joined(flags.task))
+    require(tasks or not flags.skip_unknown, "--skip_unknown applies to tasks. Pass --task too, or leave it out.")
     require(
-        not tasks or flags.ngram is None, "An n-gram scores splits and files, not tasks. Leave out --ngram or --task."
+        not tasks or options.ngram is None, "An n-gram scores splits and files, not tasks. Leave out --ngram or --task."
     )
-    require_data_for(flags.data, flags.format, flags.field, flags.encoding)
     model, losses = flags.load(), {}
     with terminal.progress_bar("Scoring") as on_progress:
         accuracies = evaluate_tasks(
-            model, tasks, skip_unknown=flags.skip_unknown, batch_size=flags.batch_size, on_progress=on_progress
+            model, tasks, skip_unknown=flags.skip_unknown, batch_size=options.batch_size, on_progress=on_progress
         )
-        if flags.split or flags.data is not None or not tasks:
-            losses = octavo.evaluate(
-                model,
-                flags.split,
-                data=flags.data,
-                format=flags.format,
-                field=flags.field,
-                encoding=flags.encoding,
-                ngram=flags.ngram,
-                ngram_weight=flags.ngram_weight,
-                batch_size=flags.batch_size,
-                on_progress=on_progress,
-            )
+        if splits or options.data is not None or not tasks:
+            losses = evaluate(model, splits, on_progress=on_progress, **vars(options))
     for name, score in losses.items():
         if score.lost_bytes:
             lost = describe(Lost(score.unknown_tokens, score.lost_bytes), score.tokens, score.bytes)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from tyro.conf import Suppress
+
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
 from octavo.exporting import destination, export, lossless_dtype
@@ -15,13 +17,14 @@ class Flags(ModelFlags):
     """A new or empty folder."""
     seq_len: int | None = None
     """The context length to record, in place of the model's own."""
+    expert_cache: Suppress[None] = None
 
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "export", arguments)
     out = destination(flags.out)  # Refused now, and not after a long load.
     lossless = replace(flags, dtype=flags.dtype or lossless_dtype(flags.model), kernel="cpu")
-    model = lossless.load(seq_len=flags.seq_len)
+    model = lossless.load()
     export(replace(model, context_length=flags.seq_len or model.context_length), out)
     if flags.json:
         terminal.print_json({"out": str(out), "files": sorted(path.name for path in out.iterdir())})

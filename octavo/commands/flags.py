@@ -3,15 +3,15 @@
 import argparse
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import dataclass, fields
+from typing import Annotated, TypeVar
 
 import tyro
 
 from lm_core.backend.hosts import join_hosts
 from lm_core.config import Config
 from octavo.config_files import setting_at
-from octavo.model import Model, load
+from octavo.model import LoadOptions, Model, load
 
 T = TypeVar("T")
 ConfigFlags = Annotated[Config, tyro.conf.FlagConversionOff]
@@ -52,32 +52,14 @@ def pop_config(arguments: list[str], flag: str = "--config") -> tuple[str | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFlags:
+class ModelFlags(LoadOptions):
+    """A command hides the options that it has no use for, with `Suppress`."""
+
     model: str
     """A run folder, a Hugging Face folder or a hub id."""
-    step: str = "latest"
-    """latest, best or a step's number."""
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """Precision to compute in, in place of the model's own."""
-    kernel: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
-    """Whose grouped matmul and attention to use; "cpu" runs anywhere."""
-    config: str | None = None
-    """For a run with parts of your own: the file that defines them."""
-    allow_changed_code: bool = False
-    """Use the weights even if the code now computes another model from them."""
     json: bool = False
     """Print one JSON value."""
 
-    def load(self, **options: Any) -> Model:
+    def load(self) -> Model:
         join_hosts()
-        given = {name: getattr(self, name) for name in ("step", "dtype", "kernel", "config", "allow_changed_code")}
-        return load(self.model, **given, **options)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoringFlags(ModelFlags):
-    seq_len: int | None = None
-    """Tokens in a scoring window. By default a run's own, and an imported model's context up to 2,048."""
-
-    def load(self, **options: Any) -> Model:
-        return super().load(seq_len=self.seq_len, **options)
+        return load(self.model, **{field.name: getattr(self, field.name) for field in fields(LoadOptions)})

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 from tyro.conf import Suppress, arg
 
-import octavo
 from lm_core.data.config import DataConfig
 from lm_core.errors import require
 from octavo.commands import terminal
 from octavo.commands.flags import parse, pop_config
+from octavo.config_files import load_config
 from octavo.preparation import prepare
 
 
@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> None:
     require(config or given & {"input", "help"} or "-h" in arguments, "Pass the text to prepare as --input=PATH.")
     base: dict[str, Any] = {}
     if config:
-        stored = octavo.load_config(config).data
+        stored = load_config(config).data
         base = vars(stored) | {"path": stored.paths}
     flags = parse(Flags, "prepare", arguments, Flags(**base) if base else None)
     data = {field.name: getattr(flags, field.name) for field in dataclasses.fields(DataConfig)}

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from tyro.conf import OmitArgPrefixes, arg
+from tyro.conf import OmitArgPrefixes, Suppress, arg
 
 from lm_core.data.config import parse_path
 from lm_core.errors import require
 from moe_lm.analysis import ReportOptions
 from moe_lm.analysis.page import bits, percent
 from octavo.commands import terminal
-from octavo.commands.flags import ScoringFlags, parse
+from octavo.commands.flags import ModelFlags, parse
 from octavo.commands.repeated import Repeated, joined
 from octavo.model import model_name
 from octavo.routing import routing_report
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ScoringFlags):
+class Flags(ModelFlags):
     """Report what each expert is used for, as one HTML page that works offline."""
 
     data: Annotated[Repeated, arg(metavar="NAME=PATH [NAME=PATH ...]")] = ()
@@ -30,6 +30,7 @@ class Flags(ScoringFlags):
     out: str | None = None
     """A folder for index.html, or an .html file. By default routing/, and with --json no page."""
     options: OmitArgPrefixes[ReportOptions] = field(default_factory=ReportOptions)
+    expert_cache: Suppress[None] = None
 
 
 def main(arguments: list[str]) -> None:

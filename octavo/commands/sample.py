@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tyro.conf import OmitArgPrefixes, UseAppendAction
+from tyro.conf import OmitArgPrefixes, Suppress, UseAppendAction
 
 from lm_core.errors import require
 from lm_core.inference.sampling import Sampling
@@ -17,16 +17,15 @@ class Flags(ModelFlags):
     prompt: UseAppendAction[tuple[str, ...]] = ()
     """Text to continue. Repeat the flag for several prompts."""
     num_samples: int = 1
-    """Continuations of each prompt."""
+    """Continuations per prompt."""
     sampling: OmitArgPrefixes[Sampling] = field(default_factory=Sampling)
-    expert_cache: int | None = None
-    """Keep only this many experts of each layer in memory, and the rest on disk."""
+    seq_len: Suppress[None] = None
 
 
 def main(arguments: list[str]) -> None:
     flags = parse(Flags, "sample", arguments)
     require(flags.num_samples > 0, f"num_samples must be positive, not {flags.num_samples}.")
-    model, prompts = flags.load(expert_cache=flags.expert_cache), flags.prompt or ("",)
+    model, prompts = flags.load(), flags.prompt or ("",)
     unprinted = [prompts[0]]
 
     def stream_first_sample(number: int, text: str) -> None:
