@@ -6,6 +6,7 @@ before them. So a crash at any moment, on a disk or in a bucket, leaves nothing 
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import logging
 import re
@@ -271,7 +272,9 @@ def _whole_receipt(run: epath.Path, step: int) -> dict[str, Any] | None:
 def _damage(run: epath.Path, step: int, whole_state: bool) -> str | None:
     """What an interrupted copy or a failing disk has done to a checkpoint since it was saved."""
     folder = _path(run, step)
-    with hosts.together(), _reading(folder):
+    with hosts.together(), _reading(folder), ThreadPoolExecutor(1) as thread:
         receipt, prefix = _whole_receipt(run, step), "" if whole_state else "variables/"
-        damage = find_damage(folder, receipt, prefix) if receipt else f"{RECEIPT} is cut short or garbled"
+        checking = thread.submit(find_damage, folder, receipt, prefix) if receipt else None
+        importlib.import_module("orbax.checkpoint")  # The caller needs it next, and it hides the check's time.
+        damage = checking.result() if checking else f"{RECEIPT} is cut short or garbled"
     return next(filter(None, hosts.gather(damage)), None)
