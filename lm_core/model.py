@@ -1,7 +1,6 @@
 """The one interface between a model and the code that trains, scores and samples it."""
 
 import abc
-import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from lm_core.backend.caches import until_code_changes
 from lm_core.backend.precision import fastest_dtype, matmul
 from lm_core.errors import require
 from lm_core.parameters import Declaration, Role, declare_linen_layers, find_declaration
@@ -157,7 +157,7 @@ class ModelConfig(Settings, abc.ABC):
         weights = (
             array.size * declared.training_uses
             for array, declared in self.declared.parameters.values()
-            if array.ndim > 1 and (is_tied or declared.role != "embedding")
+            if array.ndim > 1 and declared.role != "norm" and (is_tied or declared.role != "embedding")
         )
         return round(6 * sum(weights))
 
@@ -216,7 +216,7 @@ class ModelConfig(Settings, abc.ABC):
         return self.forward(variables, inputs, Mode())[0]
 
 
-@functools.cache
+@until_code_changes(1024)
 def _declared(model: ModelConfig) -> Declared:
     def trace() -> Declared:
         with nn.intercept_methods(declare_linen_layers):

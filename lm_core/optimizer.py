@@ -15,8 +15,8 @@ from lm_core.model import Variables
 from lm_core.parameters import Role
 from lm_core.settings import Settings
 
-NOT_FOR_MUON: tuple[Role, ...] = ("embedding", "head", "router")
-"""Lookup tables and classifiers, where orthogonal updates hurt."""
+NOT_FOR_MUON: tuple[Role, ...] = ("embedding", "head", "router", "norm")
+"""Lookup tables, classifiers and scales, where orthogonal updates hurt."""
 
 
 class TrainState(NamedTuple):
@@ -85,6 +85,12 @@ class OptimizerConfig(Settings):
             f"{type(self).__name__} has an update rule of its own, so optimizer.name={self.name} would do nothing.",
         )
 
+    @property
+    def follows_schedule(self) -> bool:
+        """Whether `rate_schedule` is known to be the rate: an own `build` may use any."""
+        own = type(self)
+        return own.build is OptimizerConfig.build or own.rate_schedule is not OptimizerConfig.rate_schedule
+
     def direction(self, roles: PyTree[Role]) -> optax.GradientTransformation:
         """From clipped gradients to the update before weight decay, the rate and the minus sign."""
         if self.name == "sgd":
@@ -115,7 +121,7 @@ class OptimizerConfig(Settings):
         chain = optax.chain(
             _clip(self.clip_norm) if self.clip_norm else optax.identity(),
             self.direction(roles),
-            optax.add_decayed_weights(self.weight_decay, lambda params: jax.tree.map(lambda p: p.ndim > 1, params)),
+            optax.add_decayed_weights(self.weight_decay, lambda params: jax.tree.map(_decays, params, roles)),
             optax.scale_by_learning_rate(self.rate_schedule(steps)),
         )
         scales = {"embedding": self.embedding_scale, "head": self.head_scale, "query_key": self.query_key_scale}
@@ -126,6 +132,10 @@ class OptimizerConfig(Settings):
             return jax.tree.map(lambda update, role: update * scales.get(role, 1), updates, roles), state
 
         return optax.GradientTransformation(chain.init, update)
+
+
+def _decays(param: Array, role: Role) -> bool:
+    return param.ndim > 1 and role != "norm"
 
 
 def _clip(max_norm: float) -> optax.GradientTransformation:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import math
 import numbers
 import os
@@ -22,8 +23,8 @@ class Settings:
 
     def __new__(cls, **values: Any) -> Self:
         known = _field_types(cls)
-        for name in inspect.get_annotations(cls).keys() - cls.__dataclass_fields__.keys():
-            raise UserError(f"{cls.__name__}.{name} needs @dataclass(frozen=True, kw_only=True) above its class.")
+        for owner in cls.__mro__[: cls.__mro__.index(Settings)]:
+            _require_declared(owner, known)
         for name in values.keys() - known.keys():
             raise UserError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
         return super().__new__(cls)
@@ -85,6 +86,16 @@ def flatten_settings(stored: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def _require_declared(cls: type, fields: dict[str, Any]) -> None:
+    """Python would silently ignore a default that lacks its annotation, or its class's decorator."""
+    annotated, is_decorated = inspect.get_annotations(cls).keys(), "__dataclass_fields__" in vars(cls)
+    for name in sorted((vars(cls).keys() & fields.keys() | annotated) - (annotated if is_decorated else set())):
+        raise UserError(
+            f"{cls.__name__}.{name} needs @dataclass(frozen=True, kw_only=True) above its class, "
+            f"and a type: `{name}: float = ...`."
+        )
+
+
 def _stored_name(cls: type) -> str:
     """A user's class is marked, so that a built-in one of the same name never stands in for it."""
     return cls.__name__ if cls.__module__.partition(".")[0] in PACKAGES else OWN + cls.__name__
@@ -120,8 +131,8 @@ def _convert(value: Any, hint: Any) -> Any:
         if value in options:
             return value
     elif origin is tuple:
-        if isinstance(value, list | tuple):
-            return tuple(_convert(item, options[0]) for item in value)
+        if isinstance(value, list | tuple) and (... in options or len(value) == len(options)):
+            return tuple(map(_convert, value, itertools.repeat(options[0]) if ... in options else options))
     elif hint in (int, float):
         if isinstance(value, numbers.Real) and math.isfinite(value) and hint(value) == value:
             return hint(value)

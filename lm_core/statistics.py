@@ -108,7 +108,7 @@ def track_modules(call: Callable[..., Any], arguments: Any, options: Any, contex
 def _sow(collection: str, name: str, value: Any) -> None:
     module = _running.get()
     if isinstance(module, str):
-        raise UserError(f"{name!r} cannot be recorded from {module}. Record it from the block instead.")
+        raise UserError(f"{name!r} cannot be recorded from {module}. Record it from a layer, such as the block.")
     require(
         module is None or module.sow(collection, _MARK + name, value),
         f"{name!r} is recorded inside a Linen transform that does not pass the {collection!r} collection out.",
@@ -116,7 +116,13 @@ def _sow(collection: str, name: str, value: Any) -> None:
 
 
 def gather_losses(sown: Mapping[str, Any]) -> Statistics:
-    return {f"losses/{name}": jnp.stack(list(values.values())).mean() for name, values in by_layer(sown).items()}
+    """Added up within a layer, and averaged over the layers."""
+    totals: dict[str, dict[str, Any]] = {}
+    for name, layers in by_layer(sown).items():
+        for call, value in layers.items():
+            sums, layer = totals.setdefault(f"losses/{name}", {}), call.partition("#")[0]
+            sums[layer] = sums[layer] + value if layer in sums else value
+    return {name: jnp.stack(list(sums.values())).mean() for name, sums in totals.items()}
 
 
 def gather_statistics(sown: Mapping[str, Any], intermediates: Mapping[str, Any]) -> Statistics:

@@ -1,13 +1,13 @@
 """`octavo.check`, and the part of it that `train` runs by itself."""
 
-import functools
 import logging
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
+from lm_core.backend.caches import until_code_changes
 from lm_core.config import Config
 from lm_core.contracts import causality, training
 from lm_core.contracts.tiny import LENGTH, tiny_model
@@ -15,7 +15,7 @@ from lm_core.errors import UserError, require, suggest
 from lm_core.model import ModelConfig
 from lm_core.storage.paths import PathLike
 from octavo.config_files import load_config
-from octavo.fingerprints import code_of, is_stock
+from octavo.fingerprints import code_of, code_of_run, is_stock
 from octavo.own_code import is_library_file
 
 log = logging.getLogger(__name__)
@@ -36,16 +36,14 @@ def check(config: Config | PathLike, contracts: Sequence[str] = ()) -> list[Find
     "meshes" needs several devices. `octavo check` simulates them; in Python, set JAX_NUM_CPU_DEVICES=8.
     """
     config = config if isinstance(config, Config) else load_config(config)
+    code_of_run(config)  # It forgets what was traced from earlier code.
     findings = []
     for name in contracts or CONTRACTS:
         require(name in CONTRACTS, f"There is no contract {name!r}. {suggest(name, CONTRACTS)}")
         if name == "meshes" and jax.local_device_count() == 1:
             findings.append(Finding(name, "not checked", "there is only one device. Set JAX_NUM_CPU_DEVICES=8"))
             continue
-        try:
-            problem = CONTRACTS[name](config)
-        except Exception as error:  # A part that cannot run here has broken the contract too.
-            problem = _explain(error)
+        problem = _problem(CONTRACTS[name], config)
         findings.append(Finding(name, "broken", problem) if problem else Finding(name, "kept"))
     return findings
 
@@ -58,7 +56,17 @@ def check_before_training(config: Config) -> None:
         raise UserError(f"Nothing was trained: {problem}.")
 
 
-@functools.cache
+def sampling_problem(model: ModelConfig) -> str | None:
+    """Why samples would not be the model's own, as when a part reads earlier tokens and keeps no cache."""
+    return None if is_stock(code_of(model)) else _decoding_problem(model)
+
+
+@until_code_changes(64)
+def _decoding_problem(model: ModelConfig) -> str | None:
+    return _problem(causality.decodes_differently, tiny_model(model, DEEP))
+
+
+@until_code_changes(64)
 def _check_model(model: ModelConfig) -> None:
     log.info("The model's code is not stock. Checking that it does not look ahead.")
     tiny = tiny_model(model, DEEP)
@@ -103,9 +111,17 @@ CONTRACTS: dict[str, Callable[[Config], str | None]] = {
 }
 
 
-def _explain(error: Exception) -> str:
-    if isinstance(error, UserError):
+def _problem(contract: Callable[[Any], str | None], subject: Config | ModelConfig) -> str | None:
+    """A part that cannot run here has broken the contract too."""
+    try:
+        return contract(subject)
+    except UserError as error:
         return str(error)
+    except Exception as error:
+        return _explain(error)
+
+
+def _explain(error: Exception) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library_file(frame.filename)]
     place = f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
     return f"{type(error).__name__}{place}: {str(error).strip().partition(chr(10))[0]}"

@@ -6,6 +6,7 @@
 import ast
 import contextlib
 import functools
+import importlib.util
 import json
 import subprocess
 import sys
@@ -15,16 +16,19 @@ from typing import Any
 
 import mlp_lm  # noqa: F401  Imported before the source is read.
 import moe_lm  # noqa: F401
+from lm_core.backend.caches import forget_traces
 from lm_core.config import Config
 from lm_core.runs.code import Code, digest
 from lm_core.settings import OWN, PACKAGES, Settings
-from lm_core.training import step
 from octavo.own_code import describe_code, is_octavos, patches
 
 ROOT, STOCK = Path(__file__).parents[1], Path(__file__).with_name("stock.json")
 PLUMBING = ("lm_core.data.", "lm_core.storage.", "lm_core.errors", "lm_core.settings", "lm_core.backend.hosts")
 """No number depends on these, apart from the corpus, which has a fingerprint of its own."""
-ALWAYS = (step.__name__, "lm_core.data.batches", "lm_core.data.order")
+ALWAYS = (
+    *("lm_core.training.step", "lm_core.training.state", "lm_core.training.chunks"),
+    *("lm_core.inference.scoring", "lm_core.data.batches", "lm_core.data.order"),
+)
 
 
 def _path(module: str) -> Path:
@@ -36,8 +40,12 @@ def _read(module: str) -> tuple[object, bytes]:
     return getattr(sys.modules.get(module), "__spec__", None), _path(module).read_bytes()
 
 
+for _name in ALWAYS:
+    importlib.import_module(_name)
 # What runs is what was imported, whatever has been saved over it since: a sweep outlasts many edits.
 _sources = {name: _read(name) for name in list(sys.modules) if name.partition(".")[0] in PACKAGES}
+_latest: dict[Any, str] = {}
+"""The digest that each class, file and replaced function last had in this process."""
 
 
 def code_of_run(config: Config) -> Code:
@@ -45,19 +53,26 @@ def code_of_run(config: Config) -> Code:
 
 
 def code_of(*parts: Settings) -> Code:
-    """Of the training step, these parts, and the parts inside them."""
-    own, modules = {}, set[str]()
-    for part in {type(settings) for settings in _all_settings(parts)}:
-        if is_octavos(part):
-            modules.add(part.__module__)
-        else:
-            own[OWN + part.__name__] = digest(describe_code(part, part.__module__, modules, set()))
+    """Of the training step, these parts, and the parts inside them.
+
+    If any of that has changed in this process, as in a notebook, what was traced from the old code is forgotten.
+    """
+    classes, modules = {type(settings) for settings in _all_settings(parts)}, set[str]()
+    own = {part: digest(describe_code(part, part.__module__, modules)) for part in classes if not is_octavos(part)}
+    modules |= {part.__module__ for part in classes if is_octavos(part)}
     files = _digest_files([*ALWAYS, *(name for name in modules if not name.startswith(PLUMBING))])
-    for name, replacement in patches(files):
-        own[OWN + name] = digest(describe_code(replacement, replacement.__module__, set(), set()))
-    return Code(
-        {_path(module).relative_to(ROOT).as_posix(): value for module, value in files.items()} | own, git_commit()
-    )
+    patched = {
+        module: {name: digest(describe_code(new, new.__module__, set())) for name, new in patches(module)}
+        for module in files
+    }
+    now = own | {module: digest([files[module], patched[module]]) for module in files}
+    if any(_latest.get(key, value) != value for key, value in now.items()):
+        forget_traces()
+    _latest.update(now)
+
+    digests = {_path(module).relative_to(ROOT).as_posix(): value for module, value in files.items()}
+    digests |= {OWN + name: value for replaced in patched.values() for name, value in replaced.items()}
+    return Code(digests | {OWN + part.__name__: value for part, value in own.items()}, git_commit())
 
 
 def is_stock(code: Code) -> bool:
@@ -90,13 +105,15 @@ def _digest_files(modules: Iterable[str]) -> dict[str, str]:
             spec = getattr(sys.modules.get(module), "__spec__", None)
             if module not in _sources or _sources[module][0] is not spec:  # It was imported late, or reloaded.
                 _sources[module] = _read(module)
-            digests[module], imported = _parse(_sources[module][1])
+            digests[module], imported = _parse(
+                _sources[module][1], _path(module).parent.relative_to(ROOT).as_posix().replace("/", ".")
+            )
             left += [name for name in imported if not name.startswith(PLUMBING)]
     return digests
 
 
 @functools.cache
-def _parse(source: bytes) -> tuple[str, list[str]]:
+def _parse(source: bytes, package: str) -> tuple[str, list[str]]:
     """A digest of the syntax tree, the same in every version of Python, and Octavo's modules among its imports."""
     imported: list[str] = []
 
@@ -107,9 +124,10 @@ def _parse(source: bytes) -> tuple[str, list[str]]:
             return repr(node)
         if isinstance(node, ast.Import):
             imported.extend(alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and str(node.module).startswith(PACKAGES):
-            names = (f"{node.module}.{alias.name}" for alias in node.names)
-            imported.extend(name if _path(name).exists() else str(node.module) for name in names)
+        elif isinstance(node, ast.ImportFrom):
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = (f"{parent}.{alias.name}" for alias in node.names if parent.startswith(PACKAGES))
+            imported.extend(name if _path(name).exists() else parent for name in names)
         fields = ((name, getattr(node, name, None)) for name in node._fields)
         return [type(node).__name__, *([name, plain(value)] for name, value in fields if value not in (None, []))]
 

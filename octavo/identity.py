@@ -8,6 +8,7 @@ import jax
 from flax.traverse_util import flatten_dict
 
 from lm_core.config import Config
+from lm_core.data.prepare import find_cached
 from lm_core.errors import UserError, require
 from lm_core.inference.probe import difference, probe
 from lm_core.inference.scoring import Score, score_batches
@@ -20,6 +21,8 @@ from lm_core.training.state import fresh_variables, new_state
 from octavo.fingerprints import code_of, code_of_run, is_stock
 
 log = logging.getLogger(__name__)
+
+LAST_OF_FORMAT_1 = "3256f15bf0384150db073c62e1fa47d46fceefb5"
 
 
 class OtherModel(UserError):
@@ -52,8 +55,7 @@ def require_same_outputs(run: Run, step: int, as_trained: Callable[[int], Traine
     """`as_trained` loads a step in the run's own dtype and window. It is called only if the code may differ."""
     code, outputs = read_identity(run.folder, step)
     if code is None:
-        is_edited = read_record(run.folder)["git_dirty"] or not is_stock(code_of(run.config.model))
-        error, what = is_edited and _validation_error(run, step, as_trained), "its validation loss is"
+        error, what = _may_be_edited(run) and _validation_error(run, step, as_trained), "its validation loss is"
     else:
         error = not _is_unchanged(run, code) and difference(outputs, probe(as_trained(step)))
         what = "its losses on a fixed input are"
@@ -62,7 +64,18 @@ def require_same_outputs(run: Run, step: int, as_trained: Callable[[int], Traine
             f" To go on from its weights under this code, pass --config.init_from={run.folder}; "
             "to score or sample them under it, pass --allow_changed_code."
         )
+        if as_trained(step).offloaded:
+            remedy += (
+                " The expert cache computes `MixtureOfExperts.mix` itself: if you edited that, leave the cache out."
+            )
         raise OtherModel(run, step, f"{what} off by {error:.2g} nats", remedy)
+
+
+def _may_be_edited(run: Run) -> bool:
+    """For a run of format 1. Another commit alone is no reason to prepare its corpus again."""
+    record = read_record(run.folder)
+    is_other_commit = record["git_commit"] not in (None, LAST_OF_FORMAT_1) and find_cached(run.corpus_fingerprint)
+    return bool(record["git_dirty"] or is_other_commit or not is_stock(code_of(run.config.model)))
 
 
 def _validation_error(run: Run, step: int, as_trained: Callable[[int], Trained]) -> float:
@@ -97,5 +110,5 @@ def require_same_optimizer(run: Run, step: int, config: Config) -> None:
 
 
 def _is_unchanged(run: Run, code: Code | None) -> bool:
-    """A user's part may read anything, such as a file, so its fingerprint proves nothing."""
-    return code is not None and not code.has_own_parts and code.digests == code_of_run(run.config).digests
+    """Code that is not stock may read anything, such as a file, so an equal fingerprint proves nothing there."""
+    return code is not None and is_stock(code) and code.digests == code_of_run(run.config).digests

@@ -29,6 +29,7 @@ from moe_lm.huggingface.folder import download, is_hub_id, is_pretrained, open_p
 from moe_lm.huggingface.known_answers import difference_from_transformers
 from moe_lm.huggingface.weights import check_shapes, read_variables
 from moe_lm.offloading import loading as offloading
+from octavo.checking import sampling_problem
 from octavo.config_files import load_config, override
 from octavo.fingerprints import code_of, is_stock
 from octavo.identity import OtherModel, require_same_outputs, require_same_variables
@@ -54,6 +55,8 @@ class Model(Trained):
         Takes the fields of `Sampling`: `max_tokens`, `temperature`, `top_k`, `top_p`, `seed` and `until`.
         `on_text(sample_number, text)` is called with each piece of text as it is drawn.
         """
+        problem = sampling_problem(self.config)
+        require(not problem, f"This model cannot sample: {problem}. Test your remedy with `octavo check`.")
         prompts = [text for text in ([prompt] if isinstance(prompt, str) else prompt) for _ in range(num_samples)]
         generation = generate(self, prompts, Sampling(**sampling), on_text)
         if (

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -23,12 +24,14 @@ from lm_core.training.plan import Plan, make_plan
 from lm_core.training.reports import Reports
 from lm_core.training.step import train_step
 from lm_core.training.writer import RunWriter
-from octavo.checking import check_before_training
+from octavo.checking import check_before_training, sampling_problem
 from octavo.config_files import load_config
-from octavo.fingerprints import code_of_run
+from octavo.fingerprints import code_of, code_of_run, is_stock
 from octavo.identity import require_same_optimizer
 from octavo.model import Model, load_parent, require_same_model
 from octavo.sizing import require_fit
+
+log = logging.getLogger(__name__)
 
 
 def train(config: Config | PathLike, workdir: PathLike | None = None, *, observer: Observer | None = None) -> Model:
@@ -47,7 +50,7 @@ def train(config: Config | PathLike, workdir: PathLike | None = None, *, observe
             require_run_or_empty(folder)
             check_lock = opened.enter_context(lock(folder)) if hosts.is_first() else lambda: None
         plan = checked_plan(config, folder)
-        config, reports = plan.config, Reports(plan)
+        config, reports = plan.config, Reports(plan, is_stock(code_of(plan.config.model)))
         observer.on_start(config, plan.first_step)
         if plan.progress.reported_step == config.steps:
             return Model(**vars(reports.saved_model(config.steps)), run=read_run(folder))
@@ -63,10 +66,7 @@ def train(config: Config | PathLike, workdir: PathLike | None = None, *, observe
         progress, state = reports.rescore_best(plan.progress), plan.first_state()
         reports.warm_up(state, threads)
         chunks = compiling.result()
-        step, sums = (
-            plan.first_step,
-            chunks.resumed_sums(progress.sums if progress.logged_step < plan.first_step else None),
-        )
+        step, sums = plan.first_step, chunks.resumed_sums(progress, plan.first_step)
 
         def save() -> None:
             writer.save(state, sums, progress, reports.probe(state.variables))
@@ -121,13 +121,19 @@ def checked_plan(config: Config, workdir: PathLike, *, is_new: bool = True) -> P
 
     Without `is_new`, the config has trained before in another folder, and so its learning rate is not judged.
     """
+    hosts.require_equal(code_of_run(config).fingerprint, "The hosts have different code. Give all the same files.")
     plan = make_plan(config, as_folder(workdir), load_parent, require_fit, is_new)
     if source := plan.state_source:
-        require_same_model(*source, kernel=getattr(plan.config.model, "kernel", "auto"))
-        if plan.first_step < config.steps:
-            require_same_optimizer(*source, plan.config)
+        # The classes that will train are the ones to check, whatever else has the same names.
+        run, step = replace(source[0], config=plan.config) if plan.resumed_at else source[0], source[1]
+        require_same_model(run, step, kernel=getattr(plan.config.model, "kernel", "auto"))
+        if step < config.steps:
+            require_same_optimizer(run, step, plan.config)
     with hosts.together():
         check_before_training(plan.config)
+    if config.sample_every and (problem := sampling_problem(plan.config.model)):
+        log.warning("This run draws no samples, because %s.", problem)
+        return replace(plan, config=replace(plan.config, sample_every=None))
     return plan
 
 

@@ -128,6 +128,20 @@ def test_a_model_that_reads_across_documents_may_train_with_a_warning(text_file,
     assert "changing one document" in caplog.text
 
 
+def test_a_part_without_a_cache_trains_without_samples_and_is_refused_them(text_file, tmp_path):
+    config = moe_config(text_file, {"model.block": Broken(how="without_a_cache"), "steps": 1, "sample_every": 1})
+    model = octavo.train(config, tmp_path)
+    assert "samples" not in (tmp_path / "metrics.jsonl").read_text()
+    with pytest.raises(UserError, match=r'cannot sample.*"cache" collection'):
+        model.sample()
+
+
+@pytest.mark.slow
+def test_a_model_that_mixes_rows_opens_under_its_own_code(text_file, tmp_path):
+    model = octavo.train(moe_config(text_file, {"model.block": Broken(how="across_rows")}), tmp_path)
+    assert octavo.load(tmp_path).config == model.config
+
+
 def test_the_command_exits_with_2_and_names_the_contract(command, tmp_path):
     (tmp_path / "broken.py").write_text(
         "from tests.test_check import *\ndef get_config():\n    return config_with(block=Broken(how='across_rows'))\n"

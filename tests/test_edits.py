@@ -11,6 +11,7 @@ import pytest
 
 import octavo
 from lm_core.runs.folder import read_metrics
+from moe_lm.attention import Attention
 from moe_lm.huggingface.known_answers import ANSWERS, difference_from_transformers
 from tests.helpers import ROOT, StopAt, moe_config, tiny
 from tests.known_answers import ask_transformers
@@ -166,6 +167,18 @@ def test_an_edit_that_keeps_the_model(after, edit, rows, moe_run):
     logged = read_metrics(moe_run.run.folder)[-1]["validation/loss"]
     assert json.loads(scored[1])["validation"]["loss"] == pytest.approx(logged)
     assert (len(json.loads(compared[1])), export[0]) == (rows, 0)
+
+
+def test_values_shared_between_layers_fail_the_known_answers():
+    firsts = []
+
+    class ValueResidual(Attention):
+        def project(self, layer, x):
+            queries, keys, values = super().project(layer, x)
+            firsts[:] = [values] if layer.path[0] == "layer_0" else firsts
+            return queries, keys, (values + firsts[0]) / 2
+
+    assert "through layer 1" in difference_from_transformers(tiny(attention=ValueResidual()), 2)
 
 
 @pytest.mark.parametrize("settings", [{"num_experts": 1, "tie_embeddings": True}, {"top_k": 1}, {"top_k": 3}])

@@ -5,13 +5,15 @@ import shutil
 import textwrap
 
 import numpy as np
+import optax
 import pytest
 
 import octavo
+from lm_core.backend import caches
 from lm_core.inference.probe import GROUPS, PER_GROUP, difference
 from moe_lm.experts import SwiGLU
 from octavo import UserError, fingerprints
-from tests.helpers import TINY, StopAt, assert_identical, tiny
+from tests.helpers import TINY, StopAt, assert_identical, mlp_config, tiny
 
 FILE = """
 import dataclasses
@@ -74,7 +76,50 @@ def test_a_fingerprint_follows_what_a_part_computes(edit, is_same, tmp_path):
     assert before.differences(after) == ([] if is_same else ["Mine"])
 
 
+HELPERS = {
+    "keyword": "def bend(x): return jax.numpy.clip(x, A=0)",
+    "backward": "bend = jax.custom_vjp(abs); bend.defvjp(lambda x: (abs(x), x), lambda x, g: (jax.numpy.A(g),))",
+    "decorator": "import functools\ndef twice(f): return functools.wraps(f)(lambda x: f(x).A())\nbend = twice(bend)",
+    "closure": "bend = jax.nn.initializers.normal(ord('A'[1]))",
+    "module": "import types; lib = types.ModuleType('lib'); lib.acts = types.ModuleType('lib.acts')\n"
+    "lib.acts.f = lambda x: x.A()\ndef bend(x): return lib.acts.f(x)",
+    "jit": "bend = jax.jit(lambda x: x.A())",
+}
+
+
+@pytest.mark.parametrize("helper", HELPERS.values(), ids=HELPERS)
+def test_a_fingerprint_reaches_into_helpers(helper, tmp_path):
+    def code(word):
+        edit = "@dataclasses.dataclass", f"{helper.replace('A', word)}\n@dataclasses.dataclass"
+        return fingerprints.code_of_run(octavo.load_config(write(tmp_path / f"{word}.py", "unused", edit)))
+
+    assert code("min").digests == code("min").digests != code("max").digests
+
+
+def test_a_relative_import_is_followed():
+    imported = fingerprints._parse(b"from . import tree\nfrom ..layers import Linear", "moe_lm.routers")[1]
+    assert imported == ["moe_lm.routers.tree", "moe_lm.layers"]
+
+
+RATE = 0.25
+
+
+class Constant(octavo.OptimizerConfig):
+    def build(self, steps, roles):
+        return optax.stateless_with_tree_map(lambda gradient, _: gradient * 0 + RATE)
+
+
+def test_a_helper_that_changes_in_one_process_changes_the_run(names_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(caches, "on_code_change", caches.on_code_change[1:])  # Other tests keep JAX's own programs.
+    config = mlp_config(names_file, {"optimizer": Constant(), "steps": 1})
+    for rate in (0.25, 0.5):
+        monkeypatch.setitem(globals(), "RATE", rate)
+        assert_identical(octavo.train(config, tmp_path / str(rate)).variables["params"]["head"]["bias"], rate)
+
+
 def test_a_function_that_replaces_one_of_octavos_is_not_stock(monkeypatch):
+    monkeypatch.setattr(fingerprints, "_latest", {})
+    monkeypatch.setattr(caches, "on_code_change", [])
     before = fingerprints.code_of(TINY)
     monkeypatch.setattr(SwiGLU, "activate", lambda self, gate, up: gate * up)
     assert fingerprints.code_of(TINY).differences(before) == ["SwiGLU.activate"]
@@ -89,10 +134,13 @@ def test_only_the_files_that_a_model_uses_count():
 
 def test_the_digest_of_a_file_ignores_comments_and_is_the_same_in_every_python():
     source = 'def f(x, *, y=None):\n    """Doc."""\n    return f"{x!r:>3}" if y else 0  # Why.\n'
-    digest = fingerprints._parse(source.encode())[0]
+    digest = fingerprints._parse(source.encode(), "")[0]
     assert digest == "fb8f53eeff03"
-    assert digest == fingerprints._parse(textwrap.dedent(source.replace("Doc", "Other").replace("Why", "")).encode())[0]
-    assert digest != fingerprints._parse(source.replace("else 0", "else False").encode())[0]
+    assert (
+        digest
+        == fingerprints._parse(textwrap.dedent(source.replace("Doc", "Other").replace("Why", "")).encode(), "")[0]
+    )
+    assert digest != fingerprints._parse(source.replace("else 0", "else False").encode(), "")[0]
 
 
 def test_an_edited_part_is_refused_by_every_reader_and_the_run_is_untouched(runs, text_file, command, tmp_path):
@@ -145,3 +193,5 @@ def test_rounding_and_a_few_flipped_routes_are_no_difference():
     assert difference(losses.ravel().tolist(), rounded.ravel().tolist()) == 0
     rounded[:, -6:] += 0.002  # As if only long distances had changed.
     assert difference(losses.ravel().tolist(), rounded.ravel().tolist()) > 0
+    unlabelled = losses + np.array([0, 1, 0, 1, 0])[:, None]
+    assert difference(losses.ravel().tolist(), unlabelled.ravel().tolist()) == pytest.approx(1)

@@ -51,6 +51,7 @@ class Talkative(Block):
         octavo.log_statistic("token/max", inputs.tokens + number, reduce="max")
         octavo.log_statistic("token/by_layer", inputs.tokens + number, reduce="max", per_layer=True)
         octavo.add_loss("layer_number", jnp.float32(number))
+        octavo.add_loss("layer_number", jnp.float32(2))
         layer.sow("intermediates", "sown", jnp.float32(7))
         x = layer.norm("attention_norm", x + layer.attention(x, inputs, mode))
         return layer.norm("experts_norm", x + jnp.tanh(layer.experts(x, inputs, mode)))
@@ -70,7 +71,7 @@ def test_statistics_are_logged_as_asked_and_reach_tensorboard(changed):
     experiment = octavo.Experiment(changed.run.config)
     tokens = np.stack([batch.inputs.tokens for batch in experiment.batches(25)])
     last, largest = read_metrics(changed.run.folder)[-1], tokens.max()
-    expected = {"token/mean": tokens.mean() + 0.5, "token/max": largest + 1, "losses/layer_number": 0.5, "sown": 7}
+    expected = {"token/mean": tokens.mean() + 0.5, "token/max": largest + 1, "losses/layer_number": 2.5, "sown": 7}
     expected |= {"token/by_layer/layer_0": largest, "token/by_layer/layer_1": largest + 1}
     assert {name: last[name] for name in expected} == pytest.approx(expected)
 
@@ -193,6 +194,16 @@ def test_a_formula_cannot_log_and_is_told_where_to():
         init(tiny(expert=Logs()))
 
 
+def test_a_loss_term_cannot_add_a_loss_unheard():
+    class Adds(octavo.LossTerm):
+        def loss(self, logits, targets):
+            octavo.add_loss("more", logits.sum())
+
+    config = octavo.Config(model=TINY, data=octavo.DataConfig(path="unused"), losses=[Adds()])
+    with pytest.raises(UserError, match="'more' cannot be recorded from a head or a loss term"):
+        jax.eval_shape(lambda v: compute_gradients(config, v, random_batch(2, 8), jax.random.key(0)), init(TINY))
+
+
 def test_the_largest_logit_is_that_of_a_loop_over_visible_keys():
     @part
     class Exposing(Gated):
@@ -309,6 +320,13 @@ def test_a_field_without_the_dataclass_decorator_is_named():
 
     with pytest.raises(UserError, match=r"Forgetful.scale needs @dataclass"):
         Forgetful()
+
+    @part
+    class Untyped(TopK):
+        z_coefficient = 0.5
+
+    with pytest.raises(UserError, match="z_coefficient: float"):
+        Untyped()
 
 
 def test_inspect_agrees_with_the_forward_pass(moe_run, mlp_run):

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from lm_core.backend import cpu
+from lm_core.backend.caches import until_code_changes
 from lm_core.backend.compiler import decoding_options
 
 _compiling_seconds = 0.0
@@ -28,7 +29,7 @@ def run(function: Callable[..., Any], mesh: Mesh, static: tuple[Hashable, ...], 
     return _program(function, mesh, static, structure, kinds)(consumed, *arguments)
 
 
-@functools.lru_cache(maxsize=128)
+@until_code_changes(128)
 def _program(
     function: Callable[..., Any], mesh: Mesh, static: tuple[Hashable, ...], structure: Any, kinds: tuple[Any, ...]
 ) -> Callable[..., Any]:

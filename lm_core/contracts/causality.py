@@ -1,12 +1,12 @@
 """A prediction depends only on the earlier tokens of its own document, whether it is scored or decoded."""
 
-import functools
 from collections.abc import Callable
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from lm_core.backend.caches import until_code_changes
 from lm_core.backend.compiler import quick_jit
 from lm_core.backend.programs import run
 from lm_core.contracts.tiny import END, LENGTH, as_windows, layout_of, random_tokens, random_variables
@@ -70,7 +70,7 @@ def decodes_differently(model: ModelConfig) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=4)
+@until_code_changes(4)
 def _logits(model: ModelConfig, training: bool) -> Callable[[Int[np.ndarray, "rows width"]], np.ndarray]:
     @quick_jit
     def forward(variables: Variables, windows: Windows) -> Float[Array, "rows length vocab"]:

@@ -1,6 +1,5 @@
 """The model and the tokens that contracts are tested on."""
 
-import functools
 from dataclasses import replace
 
 import flax.linen as nn
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from lm_core.backend.caches import until_code_changes
 from lm_core.backend.compiler import quick_jit
 from lm_core.data.batches import Layout, Windows
 from lm_core.model import NO_DOMAIN, ModelConfig, Variables
@@ -24,7 +24,7 @@ def tiny_model(model: ModelConfig, max_layers: int = 2) -> ModelConfig:
         return replace(model, dtype="float32").resolve(min(VOCAB, model.vocab_size or VOCAB), LENGTH)
 
 
-@functools.lru_cache(maxsize=4)
+@until_code_changes(4)
 def random_variables(model: ModelConfig) -> Variables:
     """Noise on every parameter, since a gate that starts at zero would hide all that lies behind it."""
     rng = np.random.default_rng(0)

@@ -17,6 +17,7 @@ from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
+from lm_core.backend.caches import until_code_changes
 from lm_core.backend.compiler import quick_jit, quick_options
 from lm_core.backend.cross_entropy import softmax_cross_entropy
 from lm_core.config import Config
@@ -138,10 +139,10 @@ class _Step:
         return jax.device_get(self.program(jax.device_put(state, shardings(self.like)), self.windows))
 
 
-_step = functools.lru_cache(maxsize=2)(_Step)
+_step = until_code_changes(2)(_Step)
 
 
-@functools.lru_cache(maxsize=2)
+@until_code_changes(2)
 def _first_step(config: Config, sizes: tuple[int, ...] = (1, 1, 1)) -> TrainState:
     state = quick_jit(functools.partial(new_state, _keeping_gradients(config)))(random_variables(config.model))
     return _step(config, _mesh(sizes))(jax.device_get(state))

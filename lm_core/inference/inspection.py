@@ -36,7 +36,7 @@ class Inspection:
     hidden_states: list[Float[np.ndarray, "tokens dim"]]
     """Each layer's output. For a model that sows no "hidden", only what its head reads."""
     routes: dict[int, Route]
-    """By the number of each sparse layer."""
+    """By the number of each sparse layer. A layer's further routers are among the intermediates."""
     intermediates: dict[str, dict[str, Any]]
     """Whatever else has a value per token in Linen's "intermediates", by name and then by layer."""
 
@@ -58,9 +58,18 @@ def inspect_text(model: Trained, text: str) -> Inspection:
     [measured] = forward_batches(model, _measure, read, 1, length=width)
     logits, losses, features, sown = jax.tree.map(lambda array: array[0, -width:][: len(ids)], measured)
     hidden = [state.astype(np.float32) for _, state in in_order(sown.pop("hidden", {"features": features}))]
-    routes = {layer: Route(*route) for layer, route in in_order(sown.pop("routes", {}))}
+    firsts = {layer: sown["routes"].pop(layer) for layer in list(sown.get("routes", ())) if "#" not in layer}
+    routes = {layer: Route(*route) for layer, route in in_order(firsts)}
     spelt = [label(tokenizer, id_) for id_ in ids]
-    return Inspection(spelt, ids, logits[:, : tokenizer.vocab_size], losses[:-1], hidden, routes, sown)
+    return Inspection(
+        spelt,
+        ids,
+        logits[:, : tokenizer.vocab_size],
+        losses[:-1],
+        hidden,
+        routes,
+        {name: layers for name, layers in sown.items() if layers},
+    )
 
 
 def _measure(output: Output, batch: Batch) -> tuple[Any, ...]:

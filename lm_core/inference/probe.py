@@ -16,6 +16,7 @@ from lm_core.placement import in_compute_dtype
 
 GROUPS, PER_GROUP = 5, 32
 """The losses that are kept, from windows that share no token. A stored format depends on both."""
+DOMAINS = 0, NO_DOMAIN, 0, NO_DOMAIN, 0
 TOLERANCE = 1e-4
 """Of the losses' spread, or of one nat. Rounding in float32 costs a tenth of that or less."""
 
@@ -29,7 +30,7 @@ def probe(model: Trained, shaped_for: int | None = None) -> list[float]:
     )
     tokens[tokens == layout.end_id] = (layout.end_id + 1) % model.tokenizer.vocab_size
     tokens[::2, tokens.shape[1] // 8] = layout.end_id
-    windows = Windows(tokens.astype(np.int32), np.where(np.arange(count) % 2, NO_DOMAIN, 0).astype(np.int32))
+    windows = Windows(tokens.astype(np.int32), np.repeat(np.array(DOMAINS, np.int32), count // GROUPS))
 
     def read(rows: Int[np.ndarray, " rows"]) -> Windows:
         return Windows(windows.tokens[rows], windows.domains[rows])
@@ -38,7 +39,7 @@ def probe(model: Trained, shaped_for: int | None = None) -> list[float]:
         with jax.set_mesh(model.mesh):
             variables = model.variables if model.offloaded or _is_cast(model) else _cast(model.config, model.variables)
         config = dataclasses.replace(model.config, dtype="float32")
-        model, shaped_for = dataclasses.replace(model, config=config, variables=variables), 1
+        model, shaped_for = dataclasses.replace(model, config=config, variables=variables), None
     # An accelerator rounds the operands of a part's own matmuls unless it is told not to.
     with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
         batches = forward_batches(model, measure_losses, read, count, shaped_for=shaped_for)
@@ -49,7 +50,8 @@ def probe(model: Trained, shaped_for: int | None = None) -> list[float]:
 def difference(before: list[float], after: list[float]) -> float:
     """In nats, or 0 if it is only rounding. That can flip a router's choice, so a few tokens and groups may differ."""
     errors = np.nan_to_num(np.abs(np.subtract(before, after)), nan=np.inf).reshape(GROUPS, -1)
-    error = float(np.median(np.quantile(errors, 0.9, axis=1, method="higher")))
+    by_group = np.quantile(errors, 0.9, axis=1, method="higher")
+    error = float(max(np.median(by_group), by_group[np.equal(DOMAINS, NO_DOMAIN)].min()))
     return error if error > TOLERANCE * max(1, float(np.std(before))) else 0.0
 
 

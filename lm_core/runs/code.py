@@ -19,10 +19,6 @@ class Code:
     def fingerprint(self) -> str:
         return digest(self.digests)
 
-    @property
-    def has_own_parts(self) -> bool:
-        return any(name.startswith(OWN) for name in self.digests)
-
     def differences(self, other: "Code") -> list[str]:
         names = sorted(self.digests.keys() | other.digests.keys())
         return [name.removeprefix(OWN) for name in names if self.digests.get(name) != other.digests.get(name)]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Int
 
 from lm_core.backend import hosts
+from lm_core.backend.caches import on_code_change
 from lm_core.backend.compiler import batch_options
 from lm_core.config import Config
 from lm_core.data.batches import Batch, Layout, Windows, training_windows
@@ -24,6 +25,7 @@ from lm_core.errors import Diverged
 from lm_core.mesh import ROWS, load_rows
 from lm_core.optimizer import TrainState
 from lm_core.placement import placed, shardings
+from lm_core.runs.checkpoints import Progress
 from lm_core.statistics import Maximum, Statistics
 from lm_core.training.state import abstract_state
 
@@ -37,6 +39,7 @@ Sums = dict[str, Any]
 """Each metric added up since the last log; for a `Maximum`, its largest value."""
 
 _programs: dict[Any, tuple[jax.stages.Compiled, Sums]] = {}
+on_code_change.append(_programs.clear)
 
 
 class Chunks:
@@ -81,13 +84,15 @@ class Chunks:
         self._timed_steps, self._timed_seconds = 0, 0.0
         return speed
 
-    def resumed_sums(self, stored: Mapping[str, Any] | None) -> Sums:
-        """A metric that the stored sums lack is NaN, and is left out of the next log."""
-        sums = dict(self.zero_sums)
-        for name, zero in sums.items() if stored else ():
-            fits = stored and name in stored and np.shape(stored[name]) == zero.shape
-            sums[name] = np.asarray(stored[name], np.float32) if stored and fits else np.full_like(zero, np.nan)
-        return sums
+    def resumed_sums(self, progress: Progress, step: int) -> Sums:
+        """A metric that is newer than the stored sums has no mean, and is left out of the next log."""
+        if progress.logged_step == step:
+            return self.zero_sums
+        stored = {name: np.asarray(total, np.float32) for name, total in progress.sums.items()}
+        return {
+            name: stored[name] if name in stored and stored[name].shape == zero.shape else np.full_like(zero, np.nan)
+            for name, zero in self.zero_sums.items()
+        }
 
     def _read(self, index: int) -> Windows:
         steps = index * self._block_steps + np.arange(self._block_steps)

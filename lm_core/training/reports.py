@@ -39,8 +39,8 @@ SMALL_STATE = 2**18
 
 
 class Reports:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._config = plan, plan.config
+    def __init__(self, plan: Plan, is_stock: bool) -> None:
+        self._plan, self._config, self._is_stock = plan, plan.config, is_stock
         self._schedule = jax.jit(plan.config.optimizer.rate_schedule(plan.config.steps))
         self._warnings: set[str] = set()
         self._warming_up: Future[None] | None = None
@@ -75,8 +75,7 @@ class Reports:
         model = self.model(state.variables)
         for domain in range(len(self._splits)):
             next(self._score_batches(model, domain))
-        if model.config.dtype != "float32":  # Else the probe is the program that validates.
-            probe(model)
+        self.probe(model.variables)
         if self._config.sample_every:
             self.samples(model.variables)
         with jax.set_mesh(self._plan.mesh):
@@ -90,13 +89,16 @@ class Reports:
             name: np.asarray(total, np.float64) / (1 if isinstance(name, Maximum) else steps)
             for name, total in sums.items()
         }
-        means = {str(name): mean for name, mean in means.items() if not np.isnan(mean).any()}
+        stored, is_resumed = self._plan.progress.sums, step - steps < self._plan.resumed_at
+        means = {str(name): mean for name, mean in means.items() if name in stored or not is_resumed}
         for warning in config.model.diagnose(means):
             if warning not in self._warnings:
                 self._warnings.add(warning)
                 log.warning("Step %d: %s", step, warning)
         metrics = {name: mean.tolist() for name, mean in means.items()}
-        metrics |= {"train/learning_rate": float(self._schedule(step - 1)), "tokens": step * config.tokens_per_step}
+        if config.optimizer.follows_schedule:
+            metrics["train/learning_rate"] = float(self._schedule(step - 1))
+        metrics["tokens"] = step * config.tokens_per_step
         counts = epochs(config, self._plan.corpus, step)
         metrics["train/epochs"] = max(counts.values())
         if len(counts) > 1:
@@ -129,7 +131,8 @@ class Reports:
 
     def probe(self, variables: Variables) -> list[float]:
         windows = count_windows(self._splits[0], self._config.data.seq_len, self._tokens_per_source)
-        return probe(self.model(variables), shaped_for=windows)
+        # Stock models treat rows apart, so validation's program serves. Others get the batch that a check will use.
+        return probe(self.model(variables), shaped_for=windows if self._is_stock else None)
 
     def samples(self, variables: Variables) -> list[str]:
         count, length = (8, 32) if self._config.data.format == "list" else (2, 128)

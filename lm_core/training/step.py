@@ -12,14 +12,15 @@ from lm_core.loss import total_loss
 from lm_core.mesh import split_rows
 from lm_core.model import Mode, Variables
 from lm_core.optimizer import TrainState
-from lm_core.statistics import Maximum, Statistics, StepTotal
+from lm_core.statistics import Maximum, Statistics, StepTotal, sowing_into
 
 
 def train_step(config: Config, state: TrainState, batch: Batch) -> tuple[TrainState, Statistics]:
     key = jax.random.fold_in(jax.random.key(jnp.uint32(config.seed)), state.step + 1)
     gradients, variables, metrics = compute_gradients(config, state.variables, batch, key)
     optimizer = config.optimizer.build(config.steps, config.model.declared.roles)
-    updates, optimizer_state = optimizer.update(gradients, state.optimizer, variables["params"])
+    with sowing_into("an optimizer"):
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer, variables["params"])
     variables = {**variables, "params": optax.apply_updates(variables["params"], updates)}
     metrics["train/gradient_norm"] = optax.tree.norm(gradients)
     return TrainState(state.step + 1, variables, optimizer_state), metrics
@@ -37,7 +38,8 @@ def compute_gradients(
         given = {**variables, "params": params, "earlier": counts or {}}
         mutable = [*config.model.STATE, *(() if counts is None else ["counts"])]
         output, updated = config.model.forward(given, batch.inputs, Mode(training=True), key, mutable)
-        total, parts = total_loss(output, batch.targets, config.losses)
+        with sowing_into("a head or a loss term, whose logits come in chunks"):
+            total, parts = total_loss(output, batch.targets, config.losses)
         # A microbatch counts by its share of the tokens, so the parts add up to the batch's mean.
         share = (batch.targets >= 0).sum() / tokens
         metrics = {name: value * share if type(name) is str else value for name, value in output.statistics.items()}

@@ -4,7 +4,6 @@ A round trip through our own code cannot show that. So transformers' logits for 
 known_answers.json. `python -m tests.known_answers` writes that file.
 """
 
-import functools
 import json
 import zlib
 from dataclasses import replace
@@ -15,6 +14,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
+from lm_core.backend.caches import until_code_changes
 from lm_core.backend.compiler import quick_jit
 from lm_core.errors import UserError
 from lm_core.model import Inputs, Variables
@@ -37,20 +37,22 @@ def small(config: TransformerConfig, num_layers: int) -> tuple[str, TransformerC
 
 
 def known_variables(config: TransformerConfig, active_layer: int) -> Variables:
-    """Every layer has the same weights, but only `active_layer` writes to the stream. Large ones show any capping."""
+    """Only `active_layer` writes to the stream. The others have other weights, which shows any use of their values.
+
+    The weights are large, which shows any capping.
+    """
     params = {}
     for path, array in flatten_dict(config.declared.shapes["params"]).items():
         in_layer = path[0].startswith("layer_")
-        name = "/".join(path[in_layer:]).replace("head", "embedding")  # So that tying changes nothing.
+        is_idle = in_layer and path[0] != f"layer_{active_layer}"
+        name = "/".join(path[in_layer and not is_idle :]).replace("head", "embedding")  # So that tying changes nothing.
         values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(array.shape)
-        is_silent = (
-            in_layer and path[0] != f"layer_{active_layer}" and name in ("attention/output/weight", "experts/down")
-        )
-        params[path] = (values * (0.4 if in_layer and array.ndim > 1 else 1) * (not is_silent)).astype(np.float32)
+        is_zero = is_idle and name.endswith(("attention/output/weight", "experts/down"))
+        params[path] = (values * (0.4 if in_layer and array.ndim > 1 else 1) * (not is_zero)).astype(np.float32)
     return {"params": unflatten_dict(params)}
 
 
-@functools.cache
+@until_code_changes(64)
 def difference_from_transformers(config: TransformerConfig, num_layers: int) -> str | None:
     """What differs, in any of the first `num_layers`; None if nothing does."""
     ours, theirs = flatten_dict(config.declared.shapes, sep="/"), {f"params/{name}" for name in tensor_names(config)}
