@@ -4,20 +4,26 @@ import itertools
 import json
 import shutil
 
+import numpy as np
 import pytest
 import tokenizers
 from tokenizers import decoders, models
 
 import octavo
+from lm_core.data import encode, mixing
+from lm_core.data.batches import Layout, scoring_windows
+from lm_core.data.prepare import open_unsplit
+from lm_core.data.store import SPLITS, read_corpus
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.runs.folder import read_metrics
 from lm_core.storage.files import as_folder
+from lm_core.storage.meter import Meter
 from lm_core.storage.paths import cache_folder
 from octavo.config_files import override
 from octavo.exporting import export
 from tests.corpora import WORDS, json_lines, write
 from tests.helpers import ROOT, StopAt, moe_config
-from tests.test_huggingface import edit_json, load_peer, save_peer, torch, transformers
+from tests.test_huggingface import edit_json, from_the_hub, load_peer, save_peer, torch, transformers
 
 SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<|unused|>", "<|eot|>"]
 TEMPLATE = "{% for message in messages %}<|im_start|>{{ message.content }}<|im_end|>{% endfor %}"
@@ -85,15 +91,56 @@ def test_a_run_that_borrows_only_the_tokenizer_claims_no_context_but_its_own(par
 
 def transformers_loss(folder, text):
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids])
-    return ids.shape[1] - 1, pytest.approx(load_peer(folder)(ids, labels=ids).loss.item(), abs=1e-4)
+    return ids.shape[1] - 1, pytest.approx(
+        load_peer(folder, dtype=torch.float32)(ids, labels=ids).loss.item(), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_special_tokens_in_a_corpus_have_the_ids_and_the_loss_of_transformers(parent, name, tmp_path):
-    text = "<|im_start|>ba<|eot|> ko<|im_start|>mi<|im_end|>"
+    text = "<|im_start|>ba<|eot|> ko<|im_end|><|im_start|>mi<|im_end|>"
     path = write(tmp_path / name, text if name == "a.txt" else json_lines([text]))
     score = octavo.evaluate(octavo.load(parent, seq_len=32), data=path)["data"]
     assert (score.tokens, score.loss) == transformers_loss(parent, text)
+
+
+def test_training_sees_a_conversation_whole_in_any_kind_of_corpus(parent, tmp_path, monkeypatch):
+    monkeypatch.setattr(encode, "BATCH", 100)
+    chats, theirs = sorted(set(CHATS)), transformers.AutoTokenizer.from_pretrained(parent)
+    data, tokenizer = write(tmp_path / "a.jsonl", json_lines(chats)), Tokenizer.load(parent)
+    corpus = octavo.prepare(data, tmp_path / "corpus", tokenizer=parent, keep_leaks=True)
+
+    def documents(split):
+        """What the model reads and predicts of each, in one window over the whole split."""
+        layout = Layout(len(split.stream), 0, tokenizer.start_id, tokenizer.end_id)
+        inputs, targets = layout.batch(scoring_windows(split, layout, np.array([0]), 0))
+        starts = np.flatnonzero(inputs.positions[0] == 0)[1:]
+        read, predicted = (np.split(np.asarray(ids[0]), starts) for ids in (inputs.tokens, targets))
+        return [(a.tolist(), b.tolist()) for a, b in zip(read, predicted, strict=True)]
+
+    expected = sorted((ids[:-1], ids[1:]) for ids in theirs(chats).input_ids)
+    splits = corpus.sources["corpus"].splits.values()
+    assert sorted(document for split in splits for document in documents(split)) == expected
+    for path in (data, tmp_path / "corpus"):
+        assert sorted(documents(open_unsplit(octavo.DataConfig(path=path), tokenizer))) == expected
+
+    # A mixture of prepared corpora turns their ids back into text, to search it for leaks.
+    texts = [passage.text for _, passage in mixing._decoded(corpus.sources["corpus"], SPLITS, tokenizer, Meter())]
+    assert sorted("<|im_start|>" + text + "<|im_end|>" for text in texts) == chats
+
+    (tmp_path / "corpus/corpus.train.inner_ends.npy").unlink()
+    with pytest.raises(octavo.UserError, match="damaged"):
+        read_corpus(tmp_path / "corpus")
+
+
+@pytest.mark.slow
+def test_smollm2_instruct_scores_its_own_chat_format_as_transformers_does(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = from_the_hub(name)
+    messages = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Blue."}]
+    text = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(messages, tokenize=False)
+    score = octavo.evaluate(model, data=write(tmp_path / "a.txt", text))["data"]
+    assert (score.tokens, score.loss) == transformers_loss(name, text)
 
 
 def test_a_stored_run_of_format_1_resumes_on_special_tokens_that_are_spelt_out(tmp_path):

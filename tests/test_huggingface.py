@@ -258,14 +258,18 @@ def test_a_mistyped_folder_is_not_sent_to_the_hub(tmp_path, monkeypatch):
         octavo.load("runs/typo")
 
 
-@pytest.mark.slow
-def test_smollm2_from_the_hub_matches_transformers(tmp_path):
+def from_the_hub(name):
     try:
-        model = octavo.load(SMOL, dtype="float32", seq_len=64)
+        return octavo.load(name, dtype="float32", seq_len=64)
     except UserError as error:
         if "the hub did not give it" not in str(error):
             raise
         pytest.skip("The model hub cannot be reached.")
+
+
+@pytest.mark.slow
+def test_smollm2_from_the_hub_matches_transformers(tmp_path):
+    model = from_the_hub(SMOL)
     peer, tokenizer = load_peer(SMOL, dtype=torch.float32), transformers.AutoTokenizer.from_pretrained(SMOL)
     prompt = "The capital of France is"
     (sample,) = model.sample(prompt, max_tokens=8, temperature=0).samples

@@ -32,6 +32,7 @@ def overflowing(moe_run, tmp_path_factory):
     [
         ("eval", "--data=a.txt", "--json"),
         ("eval", "--task=a.jsonl"),
+        ("routing", "--data", "text=a.txt", "--json"),
         ("sample", "--max_tokens=3"),
         ("sample", "--max_tokens=3", "--temperature=0", "--expert_cache=2"),
     ],

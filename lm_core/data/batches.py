@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from lm_core.data.order import mix, shuffle
-from lm_core.data.store import Corpus, Split
+from lm_core.data.store import INNER_END, Corpus, Split
 from lm_core.model import Inputs
 
 PADDING = -1
@@ -25,7 +25,7 @@ class Windows(NamedTuple):
     """What the host reads. The device makes a `Batch` of it."""
 
     tokens: Int[np.ndarray | Array, "*rows width"]
-    """`lookback + 1` tokens of context, then the targets."""
+    """`lookback + 1` tokens of context, then the targets. It may hold `PADDING` and `INNER_END`."""
     domains: Int[np.ndarray | Array, "*rows"]
 
 
@@ -41,12 +41,13 @@ class Layout:
     def cut(self, split: Split, starts: Int[np.ndarray, " rows"]) -> Int[np.ndarray, "rows width"]:
         """The windows whose first targets are at `starts`."""
         offsets = np.arange(-1 - self.lookback, self.seq_len)
-        return split.checked(np.take(split.stream, starts[:, None] + offsets, mode="wrap")).astype(np.int32)
+        return split.read(starts[:, None] + offsets)
 
     def batch(self, windows: Windows) -> Batch:
         tokens, following = jnp.asarray(windows.tokens[:, :-1]), jnp.asarray(windows.tokens[:, 1:])
         # The token that ends a document as a target starts the next as an input.
         is_start, is_padding = tokens == self.end_id, following == PADDING
+        tokens, following = (jnp.where(ids == INNER_END, self.end_id, ids) for ids in (tokens, following))
         index = jnp.arange(tokens.shape[1])[None]
         document_start = jax.lax.associative_scan(jnp.maximum, jnp.where(is_start | is_padding, index, 0), axis=1)
         inputs = Inputs(

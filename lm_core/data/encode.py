@@ -55,11 +55,11 @@ def encode(passages: Iterable[tuple[str, Passage]], tokenizer: Tokenizer, writer
     encode_texts = tokenizer.encode if tokenizer.format > 1 else _encode_as_format_1(tokenizer)
     lookup = _lookup_encoder(tokenizer)
     encoder = lookup or functools.partial(_joined, encode_texts)
-    pending: collections.deque[Future[dict[str, Ids]]] = collections.deque()
+    pending: collections.deque[Future[dict[str, tuple[Ids, list[int]]]]] = collections.deque()
 
     def write_oldest() -> None:
-        for split, ids in pending.popleft().result().items():
-            writers[split].append(ids)
+        for split, (ids, inner_ends) in pending.popleft().result().items():
+            writers[split].append(ids, inner_ends)
 
     with ThreadPoolExecutor(IN_FLIGHT) as threads:
         for batch in _batches(pieces(_tallied(passages, tokenizer, writers), None if lookup else encode_texts)):
@@ -132,14 +132,15 @@ def _batches(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield batch
 
 
-def _encode_batch(batch: list[Piece], encoder: Encoder, tokenizer: Tokenizer) -> dict[str, Ids]:
+def _encode_batch(batch: list[Piece], encoder: Encoder, tokenizer: Tokenizer) -> dict[str, tuple[Ids, list[int]]]:
+    """For each split, its ids, and the places among them of end tokens that end no document."""
     try:
         ids, counts = encoder([piece.text for piece in batch])
     except Unspellable:
         raise next(_refusals(batch, tokenizer)) from None
     stops = np.cumsum(counts).tolist()
     parts: dict[str, list[Ids]] = collections.defaultdict(list)
-    end = np.array([tokenizer.end_id], ids.dtype)
+    boundary = np.array([np.iinfo(np.uint32).max], np.uint32)  # The end token, once the inner ones are found.
     has_special = tokenizer.format > 1 and bool(np.isin(ids, [tokenizer.start_id, tokenizer.end_id]).any())
     for piece, start, stop in zip(batch, [0, *stops], stops, strict=False):
         start += piece.skip
@@ -148,8 +149,13 @@ def _encode_batch(batch: list[Piece], encoder: Encoder, tokenizer: Tokenizer) ->
             stop -= bool(piece.is_last and start < stop and ids[stop - 1] == tokenizer.end_id)
         parts[piece.split].append(ids[start:stop])
         if piece.is_last:
-            parts[piece.split].append(end)
-    return {split: np.concatenate(arrays) for split, arrays in parts.items()}
+            parts[piece.split].append(boundary)
+    result = {}
+    for split, arrays in parts.items():
+        ids = np.concatenate(arrays)
+        result[split] = ids, np.flatnonzero(ids == tokenizer.end_id).tolist() if has_special else []
+        ids[ids == boundary] = tokenizer.end_id
+    return result
 
 
 def _refusals(batch: list[Piece], tokenizer: Tokenizer) -> Iterator[UserError]:

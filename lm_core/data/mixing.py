@@ -10,7 +10,16 @@ from lm_core.data.files import File
 from lm_core.data.leaks import Passages
 from lm_core.data.readers import SEPARATED, Passage
 from lm_core.data.recipe import KEPT_BY_SETTING, Recipe, require_validation_left, searching, write_source
-from lm_core.data.store import SPLITS, Corpus, Source, combined_fingerprint, read_corpus, read_manifest, write_manifest
+from lm_core.data.store import (
+    INNER_END,
+    SPLITS,
+    Corpus,
+    Source,
+    combined_fingerprint,
+    read_corpus,
+    read_manifest,
+    write_manifest,
+)
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import require
 from lm_core.storage.cache import cached, hash_of
@@ -86,14 +95,14 @@ def _decoded(source: Source, splits: tuple[str, ...], tokenizer: Tokenizer, mete
         file = File(split.path, 0, "text" if split.tokens < len(split.stream) else SEPARATED)
         before: list[int] = []
         while start < len(split.stream):
-            ids = split.checked(np.asarray(split.stream[start : start + DECODED]))
+            ids = split.read(np.arange(start, min(start + DECODED, len(split.stream))))
             for part in np.split(ids, np.flatnonzero(ids[:-1] == tokenizer.end_id) + 1):
                 is_last = bool(part[-1] == tokenizer.end_id)
-                tokens = part[: len(part) - is_last].tolist()
+                tokens = np.where(part == INNER_END, tokenizer.end_id, part)[: len(part) - is_last].tolist()
                 for _ in range(0 if is_last else min(CONTEXT, len(tokens) - 1)):
                     if tokenizer.decode(tokens[-CONTEXT:]).endswith("\ufffd"):  # It stops inside a character.
                         tokens.pop()
-                text = tokenizer.decode(tokens, after=before)
+                text = tokenizer.decode(tokens, after=before, skip_special_tokens=False)
                 meter.advance(len(text))
                 yield name, Passage(text, file, 1, is_last)
                 start, before = start + len(tokens) + is_last, [] if is_last else tokens[-CONTEXT:]

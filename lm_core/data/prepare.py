@@ -105,7 +105,9 @@ def _write_unsplit(config: DataConfig, tokenizer: Tokenizer, scratch: Path) -> S
         sizes = writer.finish()
         require(sizes["tokens"], f"The tokenizer finds no tokens in {', '.join(config.paths)}. Give it other text.")
         stream = np.memmap(file, writer.dtype, "r", writer.offset)
-        return Split(stream, sizes["tokens"], sizes["bytes"], sizes["documents"])
+        return Split(
+            stream, sizes["tokens"], sizes["bytes"], sizes["documents"], inner_ends=np.asarray(writer.inner_ends)
+        )
 
 
 def find_cached(fingerprint: str) -> Corpus | None:
@@ -132,6 +134,7 @@ def _prepared_folder(source: DataConfig, meter: Meter) -> Path | None:
 def _copy(corpus: Corpus, writer: SplitWriter) -> None:
     for source in corpus.sources.values():
         for split in source.splits.values():
+            writer.inner_ends.extend(split.inner_ends + writer.length)
             for start in range(0, len(split.stream), BLOCK):
                 writer.append(split.checked(split.stream[start : start + BLOCK]))
             writer.bytes += split.bytes

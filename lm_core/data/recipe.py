@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lm_core.data.config import DataConfig
 from lm_core.data.encode import encode
 from lm_core.data.files import File, content_hash, stamps
@@ -22,6 +24,7 @@ from lm_core.data.store import (
     Corpus,
     SplitWriter,
     describe_source,
+    inner_ends_path,
     read_corpus,
     split_path,
     write_manifest,
@@ -164,6 +167,9 @@ def write_source(
         encode(leaks.sift(name, passages, tally, cut=not kept_by), tokenizer, writers)
         filled = {split: writer for split, writer in writers.items() if writer.length > writer.documents}
         source = describe_source(filled, tokenizer)
+    for split, writer in filled.items():
+        if writer.inner_ends:
+            np.save(inner_ends_path(split_path(folder, name, split)), np.asarray(writer.inner_ends, "<i8"))
     for split in writers.keys() - filled.keys():
         split_path(folder, name, split).unlink()
     found = {split: {"bytes": leaked, "share": leaked / size} for split, (leaked, size) in tally.items() if size}

@@ -1,10 +1,12 @@
 """The token store: a prepared corpus on disk, read through memory maps. docs/corpus-format.md describes the format."""
 
+import array
 import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +23,8 @@ MANIFEST = "corpus.json"
 SPLITS = ("train", "validation", "test")
 CHECKED_AT_LOAD = 1 << 24
 """A split with more ids than this is checked as it is read, so that a start does not wait for all of it."""
+INNER_END = -2
+"""Stands in for an end token inside a document, such as the end of a turn, which must not pass for a boundary."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,16 @@ class Split:
     documents: int
     vocab_size: int | None = None
     path: str = ""
+    inner_ends: Integer[np.ndarray, " places"] = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Where the text itself spelt the end token in the middle of a document, in rising order."""
+
+    def read(self, places: Integer[np.ndarray, "*shape"]) -> Integer[np.ndarray, "*shape"]:
+        """The ids at these places of the ring, with `INNER_END` at those of `inner_ends`."""
+        ids = self.checked(np.take(self.stream, places, mode="wrap")).astype(np.int32)
+        if len(self.inner_ends):
+            places = places % len(self.stream)
+            ids[np.take(self.inner_ends, np.searchsorted(self.inner_ends, places), mode="clip") == places] = INNER_END
+        return ids
 
     def checked(self, ids: Integer[np.ndarray, "*shape"]) -> Integer[np.ndarray, "*shape"]:
         """`ids`, which were read from the stream. JAX would take one that is too large for the last that exists."""
@@ -86,6 +100,7 @@ class SplitWriter:
         self.digest = hashlib.sha256()
         self.length = self.bytes = self.documents = 0
         self.ends_in_running_text = False
+        self.inner_ends = array.array("q")
         self.write_header()
 
     def write_header(self) -> None:
@@ -95,7 +110,9 @@ class SplitWriter:
         np.lib.format.write_array_header_1_0(self.file, header)
         self.offset = self.file.tell()
 
-    def append(self, ids: Integer[np.ndarray, " ids"]) -> None:
+    def append(self, ids: Integer[np.ndarray, " ids"], inner_ends: Sequence[int] = ()) -> None:
+        """`inner_ends` count from the first of these ids."""
+        self.inner_ends.extend(self.length + place for place in inner_ends)
         data = ids.astype(self.dtype).data
         self.file.write(data)
         self.digest.update(data)
@@ -104,16 +121,21 @@ class SplitWriter:
     def finish(self) -> dict[str, int]:
         self.write_header()
         self.file.flush()
-        return {"tokens": self.length - self.ends_in_running_text, "bytes": self.bytes, "documents": self.documents}
+        sizes = {"tokens": self.length - self.ends_in_running_text, "bytes": self.bytes, "documents": self.documents}
+        return sizes | ({"inner_ends": len(self.inner_ends)} if self.inner_ends else {})
 
 
 def split_path(folder: Path, source: str, split: str) -> Path:
     return folder / f"{source}.{split}.npy"
 
 
+def inner_ends_path(split: Path) -> Path:
+    return split.with_suffix(".inner_ends.npy")
+
+
 def describe_source(writers: dict[str, SplitWriter], tokenizer: Tokenizer) -> dict[str, Any]:
     """A source's entry in the manifest."""
-    digests = [writer.digest.digest() for writer in writers.values()]
+    digests = [writer.digest.digest() + np.asarray(writer.inner_ends, "<i8").tobytes() for writer in writers.values()]
     return {
         "fingerprint": hashlib.sha256(b"".join([tokenizer.fingerprint.encode(), *digests])).hexdigest(),
         "splits": {split: writer.finish() for split, writer in writers.items()},
@@ -191,6 +213,8 @@ def _read_split(path: Path, sizes: dict[str, int], vocab_size: int) -> Split:
     if stream.dtype.kind != "u" or stream.ndim != 1 or len(stream) - sizes["tokens"] not in (0, 1):
         raise ValueError(f"{path.name} does not hold {sizes['tokens']:,} unsigned ids")
     split = Split(stream, sizes["tokens"], sizes["bytes"], sizes["documents"], vocab_size, str(path))
+    if count := sizes.get("inner_ends"):
+        split = replace(split, inner_ends=np.load(inner_ends_path(path), mmap_mode="r").reshape(count))
     if len(stream) <= CHECKED_AT_LOAD:
         split.checked(stream)
     return split

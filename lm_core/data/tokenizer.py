@@ -118,10 +118,11 @@ class Tokenizer:
         """One start token and the text, as the model sees a document in training."""
         return _after([self.start_id], *self.encode([text]))
 
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+    def decode(self, ids: Sequence[int], after: Sequence[int] = (), skip_special_tokens: bool = True) -> str:
         """The text that `ids` add to the ids `after`. Without those, many tokenizers drop a leading space."""
-        before, whole = self.backend.decode(after), self.backend.decode([*after, *ids])
-        return whole[len(before) :] if whole.startswith(before) else self.backend.decode(ids)
+        decode = functools.partial(self.backend.decode, skip_special_tokens=skip_special_tokens)
+        before, whole = decode(after), decode([*after, *ids])
+        return whole[len(before) :] if whole.startswith(before) else decode(ids)
 
     def unknown_characters(self, text: str) -> list[str]:
         """Those that would leave no token, not even the unknown one, in the order that they come."""

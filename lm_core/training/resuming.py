@@ -57,8 +57,10 @@ def continue_config(run: Run, config: Config, step: int) -> Config:
 def reopen_corpus(run: Run, config: Config) -> Corpus:
     """The corpus that `run` was trained on. Its own tokenizer reads it, so that a parent or the hub may be gone."""
     paths = [line for name, line in differences(run.config, config).items() if name.startswith("data.")]
+    # Revision 1 read some tokenizers' folders differently, so only the stored tokenizer gives its ids again.
+    is_from_file = _has_tokenizer_file(config) and config.data.revision > 1
     try:
-        corpus = open_corpus(config.data, None if _has_tokenizer_file(config) else run.tokenizer)
+        corpus = open_corpus(config.data, None if is_from_file else run.tokenizer)
     except UserError as error:
         raise UserError("\n".join([f"Cannot read the data of the run in {run.folder}:", *paths, str(error)])) from error
     if corpus.fingerprint == run.corpus_fingerprint:

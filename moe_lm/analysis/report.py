@@ -82,7 +82,7 @@ def report_routing(
         middle = collect_routes(model, domain, middle_windows(domain.split, model.seq_len, excerpt_tokens), batch_size)
         quoted, columns = middle.select(slice(excerpt_tokens + 1)), [layers.index(layer) for layer in shown]
         excerpts[name] = excerpt(quoted, tokenizer, columns) if excerpt_tokens else []
-        available = len(domain.split.stream) - domain.split.documents
+        available = len(domain.split.stream) - domain.split.documents - len(domain.split.inner_ends)
         sizes[name] = {"tokens": len(routes[name].tokens), "available_tokens": available, "id": domain.id}
     figures = routing_figures(routes, num_experts, functools.cache(functools.partial(label, tokenizer)), layers)
     return RoutingReport({"domains": sizes, **figures}, shown, excerpts)

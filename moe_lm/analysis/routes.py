@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from lm_core.data.batches import PADDING, Batch, Windows, scoring_windows
-from lm_core.data.store import Split
+from lm_core.data.store import INNER_END, Split
 from lm_core.errors import require
 from lm_core.inference.forward import forward_batches
 from lm_core.inference.trained import Trained
@@ -74,11 +74,11 @@ def collect_routes(
     # Whatever the number of windows, a batch has one shape, so that all domains share one compilation.
     batches = forward_batches(model, _measure, read, len(starts), batch_size=batch_size, shaped_for=sys.maxsize)
     for experts, weights, is_inside in batches:
-        tokens = read(np.arange(done, done := done + len(experts))).tokens
+        tokens = np.asarray(read(np.arange(done, done := done + len(experts))).tokens)
+        tokens = np.where(tokens == INNER_END, layout.end_id, tokens)
         follows = is_inside & (np.roll(tokens[:, :-1], 1, axis=1) != layout.end_id)
-        parts.append(
-            Routes(np.asarray(tokens[:, :-1]), follows, experts, weights).select(np.asarray(tokens[:, 1:]) != PADDING)
-        )
+        parts.append(Routes(tokens[:, :-1], follows, experts, weights).select(tokens[:, 1:] != PADDING))
+        model.require_finite(parts[-1].weights)
         on_windows(len(experts))
     return Routes.join(parts)
 
