@@ -19,6 +19,7 @@ from lm_core.errors import UserError, require
 from lm_core.inference.trained import Trained
 from lm_core.mesh import fetch
 from lm_core.model import ModelConfig
+from lm_core.storage.atomic import PARTIAL, filling
 from moe_lm.attention import Attention
 from moe_lm.block import Block
 from moe_lm.config import TransformerConfig
@@ -29,7 +30,6 @@ from moe_lm.huggingface.weights import tensor_names
 from moe_lm.routers import AllExperts, TopK
 
 MAX_SHARD_BYTES = 2 * 10**9
-STAGING = ".partial"
 
 
 def require_expressible(config: ModelConfig) -> TransformerConfig:
@@ -58,7 +58,7 @@ def require_expressible(config: ModelConfig) -> TransformerConfig:
 
 
 def require_free(out: Path) -> None:
-    is_free = not out.exists() or (out.is_dir() and all(path.name == STAGING for path in out.iterdir()))
+    is_free = not out.exists() or (out.is_dir() and all(path.name == PARTIAL for path in out.iterdir()))
     require(is_free, f"{out} is in use, and export overwrites nothing. Pass a new or empty folder as --out.")
 
 
@@ -79,7 +79,7 @@ def write_folder(model: Trained, out: Path, dtype: str | None = None, max_shard_
     tokenizer, generation = model.tokenizer, _generation_settings(model)
     tokens = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     tokens |= {name: generation[name] for name in ("pad_token_id",) if name in tokenizer.generation}
-    with _staged(out) as folder:
+    with _writing(out) as folder:
         # The folder's own files say these, and a second copy would go stale when somebody edits them.
         dataclasses.replace(tokenizer, generation={}, context_length=None).save(folder)
         _write_json(folder / "config.json", write_settings(config, model.longest_context) | tokens)
@@ -136,23 +136,13 @@ def _shards(model: Trained, config: TransformerConfig, max_bytes: int) -> Iterat
 
 
 @contextlib.contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """Files reach `out` once all are written, and config.json last, so that not even a kill leaves half a model."""
+def _writing(out: Path) -> Iterator[Path]:
     require_free(out)
-    is_new, staging = not out.exists(), out / STAGING
     try:
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
-        yield staging
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-            path.rename(out / path.name)
+        with filling(out, last="config.json") as folder:
+            yield folder
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error}. Make room, or pass another --out.") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        if is_new:
-            with contextlib.suppress(OSError):
-                out.rmdir()  # Only an empty folder goes.
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:
