@@ -94,7 +94,8 @@ def test_another_optimizer_by_flag_or_sweep_says_what_to_set(command, tmp_path):
     assert status == 2
     advice = re.findall(r"--config\.\S+\d", errors)
     assert "nowhere.txt" in command("train", *flags, "--config.optimizer.name=sgd", *advice)[2]
-    assert "tuned for Muon" in command("train", *flags, "--config.optimizer.name=adamw")[2]
+    [advice] = re.findall(r"--config\.optimizer\S+\d", command("train", *flags, "--config.optimizer.name=adamw")[2])
+    assert "tuned for Muon" not in command("train", *flags, "--config.optimizer.name=adamw", advice)[2]
     assert "its own rate" in command("sweep", *flags, "--grid=optimizer.name=sgd,muon")[2]
     assert "learning_rate is 0" in command("train", *flags, "--config.optimizer.learning_rate=0")[2]
 

@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 SHORT_RUN = 100
 """Up to this many steps at a rate of 0 are of use: to time a step, or to convert a model."""
+ADAMW_RATE = 2e-3
+"""A good first rate for a small transformer."""
 SMALL_SGD_STEP, SHORT_SGD_PATH = 0.01, 100
 """Bounds on the distance that clipped SGD can move all the weights together, in one step and in the whole run."""
 
@@ -39,10 +41,11 @@ def require_learning(config: Config) -> None:
             "settings. To keep this rate, set optimizer.clip_norm=None.",
         )
     is_tuned = (optimizer.muon_momentum, optimizer.muon_iterations) != (kind.muon_momentum, kind.muon_iterations)
-    if optimizer.name != "muon" and is_tuned:
+    if optimizer.name == "adamw" and is_tuned and peak > 2 * ADAMW_RATE:  # A narrow model does train at Muon's rate.
         log.warning(
-            "This config was tuned for Muon. To compare %s with it fairly, sweep optimizer.learning_rate for each.",
-            optimizer.name,
+            "This config was tuned for Muon, and AdamW may stall at its rate of %g. Start from "
+            "--config.optimizer.learning_rate=%g. To compare the two fairly, sweep the rate of each.",
+            *(peak, ADAMW_RATE),
         )
 
 
