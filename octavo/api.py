@@ -20,8 +20,9 @@ from octavo.config_files import load_config
 from octavo.embeddings import neighbours, plot_embeddings
 from octavo.evaluation import evaluate
 from octavo.exporting import export
+from octavo.loading import load
 from octavo.loops import Experiment
-from octavo.model import Model, load
+from octavo.model import Model
 from octavo.preparation import prepare
 from octavo.routing import routing_report
 from octavo.sizing import dry_run

@@ -16,7 +16,8 @@ from lm_core.model import NO_DOMAIN
 from lm_core.runs.corpus import run_corpus
 from lm_core.storage.paths import PathLike
 from octavo.baselines import fit_ngram, score_with_ngram
-from octavo.model import Model, as_model
+from octavo.loading import as_model
+from octavo.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)

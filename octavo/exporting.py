@@ -10,7 +10,8 @@ from moe_lm.huggingface.export import MAX_SHARD_BYTES, require_expressible, requ
 from moe_lm.huggingface.folder import is_pretrained
 from moe_lm.huggingface.known_answers import difference_from_transformers
 from octavo.fingerprints import code_of, is_stock
-from octavo.model import Model, find_folder, load
+from octavo.loading import find_folder, load
+from octavo.model import Model
 
 
 def export(

@@ -17,7 +17,8 @@ from lm_core.data.coverage import BITS_PER_LOST_BYTE, lost_in_text
 from lm_core.errors import require
 from lm_core.inference.likelihood import Request, encode_request, likelihoods
 from lm_core.storage.paths import PathLike
-from octavo.model import Model, load
+from octavo.loading import load
+from octavo.model import Model
 
 PROMPTS_PER_BATCH = 16
 NATS_PER_LOST_BYTE = BITS_PER_LOST_BYTE * math.log(2)

@@ -15,7 +15,8 @@ from lm_core.storage.paths import PathLike
 from moe_lm.analysis import Domain, ReportOptions, RoutingReport, report_routing
 from moe_lm.analysis.page import GENERATOR
 from octavo.evaluation import open_text
-from octavo.model import Model, open_with_title
+from octavo.loading import open_with_title
+from octavo.model import Model
 from octavo.outputs import OutputFile
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from lm_core.inference.accuracy import TaskScore, score_task
 from lm_core.inference.tasks import Task, read_tasks
 from lm_core.storage.paths import PathLike
-from octavo.model import Model, as_model
+from octavo.loading import as_model
+from octavo.model import Model
 
 
 def evaluate_tasks(

@@ -28,7 +28,8 @@ from octavo.checking import check_before_training, sampling_problem
 from octavo.config_files import load_config
 from octavo.fingerprints import code_of, code_of_run, is_stock
 from octavo.identity import require_same_optimizer
-from octavo.model import Model, load_parent, require_same_model
+from octavo.loading import load_parent, require_same_model
+from octavo.model import Model
 from octavo.sizing import require_fit
 
 log = logging.getLogger(__name__)

@@ -294,12 +294,12 @@ def test_overrides_count_from_either_end_and_later_ones_win():
         tiny(overrides=(Override(layers=(0,), top_k=9),))
 
 
-def test_layers_with_other_numbers_of_experts_log_their_load_and_are_refused_a_report(moe_run):
+def test_layers_with_other_numbers_of_experts_log_their_load_and_get_a_report(moe_run):
     model = tiny(overrides=(Override(layers=(1,), num_experts=4),))
     load = forward(model, init(model), random_batch(2, 8).inputs).statistics["experts/load"]
     assert_close([load[0].sum(), load[1, :4].sum(), load[1, 4:]], [1, 1, -1])
-    with pytest.raises(UserError, match=r"same number of experts.*\[4, 8\]"):
-        octavo.routing_report(dataclasses.replace(moe_run, config=model))
+    figures = octavo.routing_report(dataclasses.replace(moe_run, config=model, variables=init(model))).figures
+    assert [len(layer["load"]) for layer in figures["layers"]] == [8, 4]
 
 
 def test_roles_are_declared_where_parameters_are_made():

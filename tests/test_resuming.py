@@ -236,7 +236,7 @@ def test_a_reader_moves_on_from_a_checkpoint_that_is_being_deleted(mlp_run, fini
     with pytest.raises(Superseded):
         restore_variables(finished, 20, mlp_run.variables)
     latest = iter([20, 30])
-    monkeypatch.setattr("octavo.model.find_step", lambda *_: next(latest))
+    monkeypatch.setattr("octavo.loading.find_step", lambda *_: next(latest))
     assert_identical(octavo.load(finished).variables, mlp_run.variables)
 
 

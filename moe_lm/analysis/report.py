@@ -77,7 +77,10 @@ def report_routing(
     routes, excerpts, sizes = {}, {}, {}
     for name, domain in domains.items():
         sample = collect_routes(model, domain, starts[name], batch_size, on_windows)
-        require(sample.experts.max() < num_experts, "The router chose an expert that the model does not have.")
+        require(
+            (sample.experts.max(axis=(0, 2)) < num_experts).all(),
+            "The router chose an expert that the model does not have.",
+        )
         routes[name] = sample.select((sample.tokens != tokenizer.end_id).nonzero()[0][:max_tokens])
         middle = collect_routes(model, domain, middle_windows(domain.split, model.seq_len, excerpt_tokens), batch_size)
         quoted, columns = middle.select(slice(excerpt_tokens + 1)), [layers.index(layer) for layer in shown]
@@ -88,16 +91,10 @@ def report_routing(
     return RoutingReport({"domains": sizes, **figures}, shown, excerpts)
 
 
-def _sparse_layers(config: ModelConfig) -> tuple[list[int], int]:
+def _sparse_layers(config: ModelConfig) -> tuple[list[int], list[int]]:
     """Their numbers, and how many experts each has."""
     stacks = {layer_number(path[0]): config.declared.parameters[path][0] for path in config.declared.paths("expert")}
     if not isinstance(config, TransformerConfig) or not stacks:
         kind = "a dense transformer" if isinstance(config, TransformerConfig) else "not a transformer"
         raise UserError(f"This model is {kind}, so it has no routing. Pass one trained with model.num_experts above 1.")
-    counts = sorted({len(stack) for stack in stacks.values()})
-    require(
-        len(counts) == 1,
-        f"The routing report needs the same number of experts in every sparse layer, and these have {counts}. "
-        "Model.inspect has the routes of any model.",
-    )
-    return sorted(stacks), counts[0]
+    return sorted(stacks), [len(stacks[layer]) for layer in sorted(stacks)]

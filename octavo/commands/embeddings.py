@@ -11,7 +11,7 @@ from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
 from octavo.commands.repeated import Repeated, joined
 from octavo.embeddings import neighbours, plot_embeddings
-from octavo.model import model_name
+from octavo.loading import model_name
 
 MAX_LISTED = 4096
 """With --json and no --near, every token of a vocabulary up to this size is listed."""

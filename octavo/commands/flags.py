@@ -11,7 +11,8 @@ import tyro
 from lm_core.backend.hosts import join_hosts
 from lm_core.config import Config
 from octavo.config_files import setting_at
-from octavo.model import LoadOptions, Model, load
+from octavo.loading import LoadOptions, load
+from octavo.model import Model
 
 T = TypeVar("T")
 ConfigFlags = Annotated[Config, tyro.conf.FlagConversionOff]

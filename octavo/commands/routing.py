@@ -16,7 +16,7 @@ from moe_lm.analysis.page import bits, percent
 from octavo.commands import terminal
 from octavo.commands.flags import ModelFlags, parse
 from octavo.commands.repeated import Repeated, joined
-from octavo.model import model_name
+from octavo.loading import model_name
 from octavo.routing import routing_report
 
 

@@ -6,7 +6,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import octavo
 from lm_core.backend import hosts
 from lm_core.errors import require
 from lm_core.runs.folder import read_metrics
@@ -15,8 +14,8 @@ from octavo.commands import terminal
 from octavo.commands.flags import ConfigFlags, parse, pop_config
 from octavo.commands.progress import TrainingDisplay
 from octavo.commands.sample import join_samples
-from octavo.config_files import bundled_configs
-from octavo.training import default_workdir
+from octavo.config_files import bundled_configs, load_config
+from octavo.training import default_workdir, train
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ def main(arguments: list[str]) -> None:
         f"Pass --config=FILE, or one of the bundled configs: {', '.join(bundled_configs())}.",
     )
     name = name or "moe"
-    flags = parse(Flags, "train", arguments, Flags(config=octavo.load_config(name), workdir=default_workdir(name)))
+    flags = parse(Flags, "train", arguments, Flags(config=load_config(name), workdir=default_workdir(name)))
     if flags.dry_run:
         from octavo.commands.dry_run import report
 
@@ -52,7 +51,7 @@ def main(arguments: list[str]) -> None:
         hosts.join_hosts()
         if not hosts.is_first():
             logging.getLogger("lm_core").setLevel(logging.ERROR)
-        octavo.train(flags.config, flags.workdir, observer=display)
+        train(flags.config, flags.workdir, observer=display)
     if hosts.is_first():
         _show_outcome(flags)
 

@@ -19,7 +19,7 @@ from lm_core.runs.folder import is_run, made_by, read_metrics, read_record
 from lm_core.settings import flatten_settings
 from lm_core.storage.files import as_folder, entries
 from lm_core.storage.paths import PathLike
-from octavo.model import load
+from octavo.loading import load
 from octavo.sweeps.outcome import Evaluation, Outcome
 
 log = logging.getLogger(__name__)

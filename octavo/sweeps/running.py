@@ -17,7 +17,7 @@ from lm_core.storage.files import as_folder
 from lm_core.storage.paths import PathLike
 from lm_core.training.observer import Observer
 from octavo.config_files import load_config, read_from_file
-from octavo.model import load
+from octavo.loading import load
 from octavo.sweeps.checks import check_trials, keep_revision
 from octavo.sweeps.outcome import Evaluation, Outcome
 from octavo.sweeps.space import ShouldPrune, Space, Sweep, Trial

@@ -63,9 +63,11 @@ class Sweep:
     search: Mapping[str, Axis | Range] = field(default_factory=dict)
     """These are drawn together, and each draw is trained with the whole grid."""
     draws: int = 10
+    """How many times the search draws."""
     sampler: Literal["random", "optuna"] = "random"
     """Optuna learns from earlier draws, and prunes those that fall behind."""
     search_seed: int = 0
+    """The seed of the draws."""
     test: bool = False
     """Whether each finished trial is scored on the test split."""
     tasks: Sequence[PathLike] = ()
