@@ -12,7 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import octavo
-from lm_core.runs import checkpoints
+from lm_core.runs import checksums
 from lm_core.runs.checkpoints import RECEIPT, saved_steps
 from lm_core.runs.folder import read_metrics
 from lm_core.storage.files import as_folder, entries
@@ -69,7 +69,7 @@ def train_and_die_saving_step_20(config, folder):
         if "20" in path.parts:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    checkpoints.make_durable = die
+    checksums.make_durable = die
     octavo.train(config, folder)
 
 
