@@ -14,14 +14,14 @@ from lm_core.backend.cross_entropy import softmax_cross_entropy
 from lm_core.errors import require
 from lm_core.mesh import ROWS, on_each_device
 from lm_core.model import Head, Output
-from lm_core.settings import Settings
+from lm_core.settings import Part
 
 MAX_LOGITS = 2**25
 """The most logits that a device holds at once, 128 MB, unless the head itself is larger."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class LossTerm(Settings, abc.ABC):
+class LossTerm(Part, abc.ABC):
     """An extra term of the training objective, under `losses`. It never counts in a reported loss."""
 
     @abc.abstractmethod

@@ -13,7 +13,7 @@ from lm_core.errors import require
 from lm_core.mesh import share_among_copies
 from lm_core.model import Variables
 from lm_core.parameters import Role
-from lm_core.settings import Settings
+from lm_core.settings import Part
 
 NOT_FOR_MUON: tuple[Role, ...] = ("embedding", "head", "router", "norm")
 """Lookup tables, classifiers and scales, where orthogonal updates hurt."""
@@ -26,7 +26,7 @@ class TrainState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerConfig(Settings):
+class OptimizerConfig(Part):
     """For an optimizer of your own, subclass this and override `direction`, `rate_schedule` or all of `build`."""
 
     name: Literal["sgd", "adamw", "muon"] = "adamw"

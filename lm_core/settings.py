@@ -75,6 +75,25 @@ class Settings:
         return classes[name](**values)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Part(Settings):
+    """Settings with methods for users to override."""
+
+    def __post_init__(self) -> None:
+        own = [cls for cls in type(self).__mro__ if _stored_name(cls).startswith(OWN) and issubclass(cls, Part)]
+        stock = next(cls for cls in type(self).__mro__ if issubclass(cls, Part) and cls not in own)
+        methods = {name for cls in own for name, value in vars(cls).items() if inspect.isfunction(value)}
+        methods = {name for name in methods if name == "__call__" or not name.startswith("__")}
+        known = [name for name, _ in inspect.getmembers(stock, inspect.isfunction) if not hasattr(Part, name)]
+        if methods and not methods & {*known, "validate"}:
+            name = min(methods)
+            raise UserError(
+                f"{type(self).__name__}.{name} overrides nothing, so the stock {stock.__name__} would run. "
+                + suggest(name, known)
+            )
+        super().__post_init__()
+
+
 def flatten_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """`to_json`'s values by the dotted names of their flags, such as "model.overrides.0.top_k"."""
     flat: dict[str, Any] = {}
@@ -115,6 +134,8 @@ def _family(cls: type[Any]) -> Iterator[type[Any]]:
 def _to_json(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_to_json(item) for item in value]
+    is_storable = isinstance(value, Settings | str | int | float | None)
+    require(is_storable, f"A run cannot store the setting {value!r}. Use numbers, strings, tuples and parts.")
     return value.to_json() if isinstance(value, Settings) else value
 
 
@@ -131,7 +152,7 @@ def _convert(value: Any, hint: Any) -> Any:
         if value in options:
             return value
     elif origin is tuple:
-        if isinstance(value, list | tuple) and (... in options or len(value) == len(options)):
+        if isinstance(value, list | tuple | range) and (... in options or len(value) == len(options)):
             return tuple(map(_convert, value, itertools.repeat(options[0]) if ... in options else options))
     elif hint in (int, float):
         if isinstance(value, numbers.Real) and math.isfinite(value) and hint(value) == value:

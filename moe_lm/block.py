@@ -8,7 +8,7 @@ import flax.linen as nn
 from lm_core.dropout import Dropout
 from lm_core.mesh import split_rows
 from lm_core.model import Inputs, Mode
-from lm_core.settings import Settings
+from lm_core.settings import Part
 from lm_core.statistics import expose
 from moe_lm.attention.interface import Attention, AttentionLayer
 from moe_lm.experts.interface import Expert
@@ -19,7 +19,7 @@ from moe_lm.sizes import Sizes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block(Settings):
+class Block(Part):
     """The pre-norm block. A subclass's fields are its settings, under `model.block`."""
 
     def forward(self, layer: "BlockLayer", x: Stream, inputs: Inputs, mode: Mode) -> Stream:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from lm_core.mesh import linear
 from lm_core.parameters import Role, parameter
+from lm_core.statistics import layer_number
 from moe_lm.sizes import Sizes
 
 Stream = Float[Array, "batch length dim"]
@@ -38,6 +39,11 @@ class Layer(nn.Module):
     """The Linen module that a part runs in: it owns the part's variables, and knows this layer's sizes."""
 
     config: Sizes
+
+    @property
+    def number(self) -> int:
+        """Of the block that this is in, from 0."""
+        return layer_number(self.path[0]) if self.path else 0
 
     def linear(
         self, name: str, x: Float[Array, "*rows inputs"], outputs: int, role: Role = "matrix"

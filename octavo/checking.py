@@ -16,7 +16,7 @@ from lm_core.model import ModelConfig
 from lm_core.storage.paths import PathLike
 from octavo.config_files import load_config
 from octavo.fingerprints import code_of, code_of_run, is_stock
-from octavo.own_code import is_library_file
+from octavo.own_code import is_library_file, is_octavos
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,8 @@ def check_before_training(config: Config) -> None:
     """Code that is not stock must not set a record by reading the token that it predicts."""
     if not is_stock(code_of(config.model)):
         _check_model(config.model)
+    if not is_octavos(type(config.optimizer)) and (problem := _problem(CONTRACTS["descent"], config)):
+        log.warning("In a check of the optimizer, %s.", problem)
     if not is_stock(code_of()) and (problem := training.loss_has_another_gradient()):
         raise UserError(f"Nothing was trained: {problem}.")
 
@@ -95,17 +97,23 @@ def _in_both_modes(find: Callable[[ModelConfig, bool], str | None]) -> Callable[
     return contract
 
 
+def _look_ahead(config: Config) -> str | None:
+    near = _in_both_modes(causality.looks_ahead)(config)
+    return near or causality.looks_far_ahead(tiny_model(config.model), config.data.seq_len)
+
+
 def _gradients(config: Config) -> str | None:
     return training.lacks_gradients(training.tiny_config(config)) or training.loss_has_another_gradient()
 
 
 CONTRACTS: dict[str, Callable[[Config], str | None]] = {
-    "look-ahead": _in_both_modes(causality.looks_ahead),
+    "look-ahead": _look_ahead,
     "documents": _in_both_modes(causality.looks_across_documents),
     "rows": _in_both_modes(causality.looks_across_rows),
     "decoding": lambda config: causality.decodes_differently(tiny_model(config.model, DEEP)),
     "kernels": lambda config: tiny_model(config.model).check_kernels(LENGTH),
     "gradients": _gradients,
+    "descent": lambda config: training.climbs(training.tiny_config(config)),
     "meshes": lambda config: training.meshes_disagree(training.tiny_config(config)),
     "resume": lambda config: training.resumes_differently(training.tiny_config(config)),
 }

@@ -41,6 +41,8 @@ def read_from_file(name: PathLike, function: str, kind: type[T]) -> T:
     spec = importlib.util.spec_from_file_location(MODULE_PREFIX + path.stem, path)
     if spec is None or spec.loader is None:
         raise UserError(f"{path} is not a config: that is a .py file with a {function}().")
+    if path not in bundled.values() and str(path.resolve().parent) not in sys.path:
+        sys.path.append(str(path.resolve().parent))  # For the files beside it. Last, so that they hide no library.
     # Registered, so that the help of a dataclass defined there can find its docstrings.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:

@@ -9,7 +9,7 @@ from lm_core.storage.paths import PathLike
 from moe_lm.huggingface.export import MAX_SHARD_BYTES, require_expressible, require_free, write_folder
 from moe_lm.huggingface.folder import is_pretrained
 from moe_lm.huggingface.known_answers import difference_from_transformers
-from octavo.fingerprints import code_of, is_stock
+from octavo.fingerprints import code_of, edits
 from octavo.loading import find_folder, load
 from octavo.model import Model
 
@@ -25,10 +25,12 @@ def export(
     model = model if isinstance(model, Model) else load(model, dtype=dtype or lossless_dtype(model), kernel="cpu")
     config = require_expressible(model.config)
     # An edit may touch only some layers. Stock code has the same in all.
-    problem = difference_from_transformers(config, 1 if is_stock(code_of(config)) else config.num_layers)
+    edited = edits(code_of(config))
+    problem = difference_from_transformers(config, config.num_layers if edited else 1)
     require(
         not problem,
         f"transformers would compute another model from this export: {problem}. "
+        f"Edited: {', '.join(edited) or 'nothing that Octavo can see'}. "
         "To share this one, copy its run folder and your code.",
     )
     write_folder(model, folder, dtype, max_shard_bytes)

@@ -76,7 +76,12 @@ def code_of(*parts: Settings) -> Code:
 
 
 def is_stock(code: Code) -> bool:
-    return code.digests.items() <= json.loads(STOCK.read_bytes()).items()
+    return not edits(code)
+
+
+def edits(code: Code) -> list[str]:
+    stock = json.loads(STOCK.read_bytes())
+    return [name.removeprefix(OWN) for name, value in code.digests.items() if stock.get(name) != value]
 
 
 @functools.cache

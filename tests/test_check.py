@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import octavo
@@ -44,6 +45,15 @@ class Broken(Block):
 
     def ahead_in_training(self, layer, x, inputs, mode):
         return jnp.roll(x, -1, axis=1) if mode.training else x
+
+    def far_ahead(self, layer, x, inputs, mode):
+        return jnp.where(jnp.arange(x.shape[1])[None, :, None] + 30 < x.shape[1], jnp.roll(x, -30, axis=1), 0)
+
+    def ahead_later(self, layer, x, inputs, mode):
+        steps = layer.variable("state", "steps", jnp.zeros, ())
+        if mode.training:
+            steps.value += 1
+        return jnp.where(steps.value > 3, jnp.roll(x, -1, axis=1), x)
 
     def across_documents(self, layer, x, inputs, mode):
         return jnp.cumsum(x, axis=1)
@@ -120,6 +130,35 @@ def test_train_refuses_a_router_that_reads_the_next_token(text_file, tmp_path):
     with pytest.raises(UserError, match="looks ahead"):
         octavo.train(moe_config(text_file, {"model.router": Peeking()}), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_leak_that_needs_long_rows_is_found():
+    config = moe_config("unused", {"model.block": Broken(how="far_ahead"), "data.seq_len": 64})
+    assert "from position 32 on" in octavo.check(config, ["look-ahead"])[0].detail
+
+
+def test_a_leak_that_training_opens_stops_the_run_before_it_reports_a_loss(text_file, tmp_path):
+    with pytest.raises(UserError, match="looks ahead at step 10"):
+        octavo.train(moe_config(text_file, {"model.block": Broken(how="ahead_later")}), tmp_path)
+    assert "validation" not in (tmp_path / "metrics.jsonl").read_text()
+
+
+def test_an_optimizer_with_two_minus_signs_breaks_descent():
+    class Lion(octavo.OptimizerConfig):
+        def direction(self, roles):
+            return optax.lion(self.learning_rate)
+
+    wrong, right = (octavo.check(moe_config("unused", x), ["descent"])[0] for x in ({"optimizer": Lion()}, {}))
+    assert (wrong.status, right.status) == ("broken", "kept")
+
+
+def test_a_misspelt_method_is_refused():
+    class Typo(Block):
+        def foward(self, layer, x, inputs, mode):
+            return x
+
+    with pytest.raises(UserError, match=r"Typo.foward overrides nothing.*'forward'"):
+        Typo()
 
 
 def test_a_model_that_reads_across_documents_may_train_with_a_warning(text_file, caplog, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 import octavo
 from lm_core.storage.files import as_folder
+from moe_lm import Override
 from octavo.comparison.plot import plot
 from octavo.comparison.rows import compare
 from octavo.config_files import override
@@ -150,3 +151,11 @@ def test_bad_outputs_are_refused_before_scoring_and_users_files_are_kept(plant, 
     for out in ("one.csv", "all") * 2:
         assert command("compare", tmp_path / "runs", f"--out={tmp_path / out}")[0] == 0
     assert (tmp_path / "one.csv").read_bytes() == (tmp_path / "all/comparison.csv").read_bytes()
+
+
+def test_an_override_that_only_one_row_has_is_a_column(plant, tmp_path):
+    plant("plain", 1)
+    plant("dense_first", 2, {"model.overrides": [Override(layers=(0,), num_experts=1)]})
+    plain, changed = compare(tmp_path / "runs")
+    assert changed.settings == {"model.overrides.0.layers": [0], "model.overrides.0.num_experts": 1}
+    assert plain.settings == {"model.overrides": []}

@@ -46,7 +46,7 @@ class Talkative(Block):
     """A post-norm block, whose experts' result is no mere sum with the stream."""
 
     def forward(self, layer, x, inputs, mode):
-        number = int(layer.name[-1])
+        number = layer.number
         octavo.log_statistic("token/mean", inputs.tokens + number)
         octavo.log_statistic("token/max", inputs.tokens + number, reduce="max")
         octavo.log_statistic("token/by_layer", inputs.tokens + number, reduce="max", per_layer=True)

@@ -4,19 +4,24 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from lm_core.backend.caches import until_code_changes
 from lm_core.backend.compiler import quick_jit
 from lm_core.backend.programs import run
-from lm_core.contracts.tiny import END, LENGTH, as_windows, layout_of, random_tokens, random_variables
+from lm_core.contracts.tiny import END, LENGTH, VOCAB, as_windows, layout_of, random_tokens, random_variables
 from lm_core.data.batches import Windows
+from lm_core.data.tokenizer import character_tokenizer
 from lm_core.inference.decoding import next_logits
+from lm_core.inference.probe import look_ahead
+from lm_core.inference.trained import Trained
 from lm_core.model import NO_DOMAIN, Inputs, Mode, ModelConfig, Variables
 from lm_core.placement import arrange
 
 TOLERANCE = 1e-4
 """Of the largest logit."""
+LONGEST = 1024
 
 
 def looks_ahead(model: ModelConfig, training: bool = False) -> str | None:
@@ -29,6 +34,12 @@ def looks_ahead(model: ModelConfig, training: bool = False) -> str | None:
         if error := _error(logits(changed)[:, :seen], expected[:, :seen]):
             return f"changing later tokens moves the logits of earlier ones by {error:.2g}"
     return None
+
+
+def looks_far_ahead(model: ModelConfig, seq_len: int) -> str | None:
+    """In rows as long as those of the run."""
+    tokenizer = character_tokenizer(map(chr, range(1, min(VOCAB, model.vocab_size or VOCAB))))
+    return look_ahead(Trained(model, random_variables(model), tokenizer, _one_device(), min(seq_len, LONGEST)), seed=0)
 
 
 def looks_across_documents(model: ModelConfig, training: bool = False) -> str | None:
@@ -59,7 +70,7 @@ def decodes_differently(model: ModelConfig) -> str | None:
     positions, documents = np.maximum(index, 0), (index >= 0).astype(np.int32)
     tokens = np.take_along_axis(windows[:2, model.lookback :], positions, axis=1)
 
-    mesh, mode, cache = arrange(jax.local_devices()[:1], (1, 1, 1)), Mode(decode_length=LENGTH), Variables()
+    mesh, mode, cache = _one_device(), Mode(decode_length=LENGTH), Variables()
     for end in range(width, LENGTH + 1):
         columns = slice(0 if end == width else end - 1, end)
         arrays = *(array[:, columns] for array in (tokens, positions, documents)), np.full(2, NO_DOMAIN, np.int32)
@@ -83,6 +94,10 @@ def _logits(model: ModelConfig, training: bool) -> Callable[[Int[np.ndarray, "ro
             return np.asarray(forward(random_variables(model), as_windows(tokens)))
 
     return logits
+
+
+def _one_device() -> Mesh:
+    return arrange(jax.local_devices()[:1], (1, 1, 1))
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -46,6 +46,23 @@ def lacks_gradients(config: Config) -> str | None:
     return None
 
 
+def climbs(config: Config) -> str | None:
+    """Without weights to decay, the first update must point against the gradient."""
+    gradients = random_variables(config.model)["params"]
+    optimizer = config.optimizer.build(config.steps, config.model.declared.roles)
+
+    def slope(gradients: PyTree[Array]) -> Array:
+        params = optax.tree.zeros_like(gradients)
+        return optax.tree.vdot(gradients, optimizer.update(gradients, optimizer.init(params), params)[0])
+
+    with jax.set_mesh(None):
+        is_uphill = quick_jit(slope)(gradients) > 0
+    problem = (
+        "the optimizer steps uphill. `direction` takes a transformation such as optax.scale_by_lion, not optax.lion"
+    )
+    return problem if is_uphill else None
+
+
 def loss_has_another_gradient() -> str | None:
     def gradient(loss: Callable[..., Array], logits: Array) -> Array:
         return jax.grad(lambda logits: loss(logits, jnp.arange(len(logits))).sum())(logits)

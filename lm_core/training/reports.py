@@ -14,7 +14,7 @@ from lm_core.backend import hosts
 from lm_core.backend.hardware import mesh_peak_flops
 from lm_core.data.spelling import label
 from lm_core.errors import Diverged, UserError
-from lm_core.inference.probe import probe
+from lm_core.inference.probe import look_ahead, probe
 from lm_core.inference.sampling import Sampling, generate
 from lm_core.inference.scoring import Score, count_windows, score_batches
 from lm_core.inference.trained import NotFinite, Trained
@@ -76,6 +76,7 @@ class Reports:
         for domain in range(len(self._splits)):
             next(self._score_batches(model, domain))
         self.probe(model.variables)
+        self._require_causal(model, 0)
         if self._config.sample_every:
             self.samples(model.variables)
         with jax.set_mesh(self._plan.mesh):
@@ -113,6 +114,7 @@ class Reports:
         if self._warming_up:
             self._warming_up.result()
         model, parts = self.model(variables), {name: list[Score]() for name in self._plan.corpus.sources}
+        self._require_causal(model, step)
         for domain, name in enumerate(parts):
             for part in self._score_batches(model, domain):
                 parts[name].append(part)
@@ -175,6 +177,11 @@ class Reports:
                 *(progress.best_step, gap, progress.best_loss, last_loss),
                 max(epochs(self._config, self._plan.corpus, self._config.steps).values()),
             )
+
+    def _require_causal(self, model: Trained, step: int) -> None:
+        """A leak may need long rows or trained weights, which the check before training does not have."""
+        if not self._is_stock and (problem := look_ahead(model, step)):
+            raise UserError(f"The model looks ahead at step {step:,}: {problem}. Its validation loss would be false.")
 
     def _score_batches(self, model: Trained, domain: int) -> Iterator[Score]:
         return score_batches(model, self._splits[domain], domain=domain, max_tokens=self._tokens_per_source)

@@ -6,7 +6,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from lm_core.model import Inputs, Mode
-from lm_core.settings import Settings
+from lm_core.settings import Part
 from moe_lm.attention.rope import rotate
 from moe_lm.kernels.attention import attention_logits
 from moe_lm.kernels.cache import attend_with_cache
@@ -19,7 +19,7 @@ Keys = Float[Array, "batch length kv_heads size"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Settings):
+class Attention(Part):
     """Mixtral's attention. A subclass's fields are its settings, under `model.attention`."""
 
     def attend(self, layer: "AttentionLayer", x: Stream, inputs: Inputs, mode: Mode) -> Stream:

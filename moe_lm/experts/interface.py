@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from lm_core.errors import require
-from lm_core.settings import Settings
+from lm_core.settings import Part
 
 Hidden = Float[Array, "*rows hidden"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Expert(Settings, abc.ABC):
+class Expert(Part, abc.ABC):
     """A subclass's fields are its settings, under `model.expert`."""
 
     @abc.abstractmethod

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from lm_core.model import Inputs, Mode
 from lm_core.parameters import declare
-from lm_core.settings import Settings
+from lm_core.settings import Part
 from lm_core.statistics import Statistics, StepTotal, mean_over_step
 
 BALANCE_LOSS = StepTotal("router/balance_loss")
@@ -28,7 +28,7 @@ class Routing(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Router(Settings, abc.ABC):
+class Router(Part, abc.ABC):
     """A router's fields are its settings, under `model.router`."""
 
     @abc.abstractmethod

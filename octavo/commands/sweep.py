@@ -20,7 +20,7 @@ from octavo.commands.progress import TrainingDisplay
 from octavo.commands.repeated import Repeated, joined
 from octavo.comparison.rows import compare
 from octavo.comparison.table import readable_table
-from octavo.config_files import load_config
+from octavo.config_files import load_config, setting_at
 from octavo.sweeps.running import TrialStatus, default_sweep_workdir, load_sweep, sweep
 from octavo.sweeps.space import Range, Space, Sweep, field_type
 
@@ -118,7 +118,9 @@ def _axes(config: Config, texts: list[str], takes_ranges: bool) -> dict[str, Any
             # Commas inside brackets belong to one value: [0.5],[0.8,0.9].
             items = re.split(r",(?![^(\[]*[)\]])", values)
             require(all(items), f"{text} has an empty value. Write KEY=V1,V2 with no spaces.")
-            axes[key] = [_value(item.strip(), types) for item in items]
+            own = setting_at(config, key)  # A part that the config has already keeps its settings.
+            is_own = [isinstance(own, Settings) and item.strip() == type(own).__name__ for item in items]
+            axes[key] = [own if kept else _value(item.strip(), types) for item, kept in zip(items, is_own, strict=True)]
     return axes
 
 

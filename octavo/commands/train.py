@@ -1,5 +1,6 @@
 """`octavo train`"""
 
+import json
 import logging
 import shlex
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from lm_core.backend import hosts
 from lm_core.errors import require
 from lm_core.runs.folder import read_metrics
+from lm_core.settings import OWN
 from lm_core.storage.files import as_folder
 from octavo.commands import terminal
 from octavo.commands.flags import ConfigFlags, parse, pop_config
@@ -53,10 +55,10 @@ def main(arguments: list[str]) -> None:
             logging.getLogger("lm_core").setLevel(logging.ERROR)
         train(flags.config, flags.workdir, observer=display)
     if hosts.is_first():
-        _show_outcome(flags)
+        _show_outcome(flags, name)
 
 
-def _show_outcome(flags: Flags) -> None:
+def _show_outcome(flags: Flags, config_file: str) -> None:
     last = (read_metrics(as_folder(flags.workdir)) or [{}])[-1]
     if flags.json:
         terminal.print_json({"workdir": flags.workdir, **last})
@@ -67,7 +69,9 @@ def _show_outcome(flags: Flags) -> None:
     # The interpreter that runs this has Octavo and TensorBoard, whether or not it is on the PATH.
     python = shlex.quote(str(Path(sys.executable)).removeprefix(f"{Path.cwd()}/"))
     workdir = shlex.quote(flags.workdir)
+    has_own_parts = f'"type": "{OWN}' in json.dumps(flags.config.to_json())
+    model = f"--model={workdir}" + f" --config={shlex.quote(config_file)}" * has_own_parts
     terminal.say("\nNext", style="bold")
-    terminal.say(f"  {python} -m octavo sample --model={workdir}")
-    terminal.say(f"  {python} -m octavo eval --model={workdir} --split=validation")
+    terminal.say(f"  {python} -m octavo sample {model}")
+    terminal.say(f"  {python} -m octavo eval {model} --split=validation")
     terminal.say(f"  {python} -m tensorboard.main --logdir={workdir}  # One screen: the Custom Scalars tab")

@@ -115,7 +115,8 @@ def _fair_metric(results: list[Result]) -> str:
 
 
 def _settings(result: Result, ignored: Set[str] = frozenset()) -> dict[str, Any]:
-    settings = result.settings | {"code": " then ".join(getattr(code, "fingerprint", code) for code in result.code)}
+    settings = {name: value for name, value in result.settings.items() if value != "Override"}
+    settings["code"] = " then ".join(getattr(code, "fingerprint", code) for code in result.code)
     return {name.removesuffix(".type"): value for name, value in settings.items() if name not in {"seed", *ignored}}
 
 
@@ -150,8 +151,18 @@ def _differences(results: list[Result], ignored: Set[str]) -> list[dict[str, Any
     ):
         rows = [row | {"code": ""} for row in rows]
     names = dict.fromkeys(name for row in rows for name in row)
-    differing = [name for name in names if len({json.dumps(row[name]) for row in rows if name in row}) > 1]
+    differing = [
+        name for name in names if len({json.dumps(row.get(name)) for row in rows if _could_have(row, name, rows)}) > 1
+    ]
     return [{name: row[name] for name in differing if name in row} for row in rows]
+
+
+def _could_have(row: dict[str, Any], name: str, rows: list[dict[str, Any]]) -> bool:
+    """Whether `row` has the setting, or lacks it for another reason than that its part is of another kind."""
+    owner = name
+    while owner and owner not in row:
+        owner = owner.rpartition(".")[0]
+    return owner == name or all(other.get(owner, row.get(owner)) == row.get(owner) for other in rows if name in other)
 
 
 def _report_changed_code(results: list[Result]) -> bool:
