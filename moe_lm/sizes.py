@@ -6,6 +6,9 @@ from typing import Literal, Self
 from lm_core.errors import require
 from lm_core.model import ModelConfig
 
+LIMITS = {"dim": 2**20, "head_dim": 2**16, "num_layers": 1024, "num_experts": 2**16}
+"""Past these, even tracing a model to find its size would take minutes."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes(ModelConfig):
@@ -48,6 +51,8 @@ class Sizes(ModelConfig):
     def validate(self) -> None:
         self.require_positive("dim", "num_layers", "num_heads", "num_kv_heads", "head_dim", "expert_dim")
         self.require_positive("num_experts", "top_k", "sliding_window", "rope_base", "norm_epsilon", "init_std")
+        for name, limit in LIMITS.items():
+            require((getattr(self, name) or 0) <= limit, f"model.{name} can be at most {limit:,}.")
         self.require_nonnegative("shared_expert_dim")
         require(
             self.num_experts > 1 or not self.shared_expert_dim,

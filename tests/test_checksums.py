@@ -135,3 +135,20 @@ def test_format_1_that_cannot_be_read_is_a_short_message(tmp_path):
     path.write_bytes(zeroed(path.read_bytes()))
     with pytest.raises(octavo.UserError, match=r"Cannot read .*checkpoints/10"):
         octavo.load(tmp_path / "old")
+
+
+def test_a_last_step_without_its_receipt_is_named_and_never_replaced(mlp_run, command, tmp_path):
+    run = shutil.copytree(mlp_run.run.folder, tmp_path / "run")
+    (run / "checkpoints/30/receipt.json").unlink()
+    status, _, errors = command("sample", f"--model={run}", "--max_tokens=2")
+    assert (status, "step 30" in errors, "Using the one before" in errors) == (0, True, True)
+    with pytest.raises(octavo.UserError, match=r"Step 30 .* is kept for good"):
+        octavo.train(mlp_run.run.config, run)
+    assert (run / "checkpoints/30/variables").exists()
+
+
+def test_a_checkpoint_under_another_number_is_damaged(mlp_run, tmp_path):
+    run = shutil.copytree(mlp_run.run.folder, tmp_path / "run")
+    shutil.copytree(run / "checkpoints/30", run / "checkpoints/40")
+    with pytest.raises(octavo.UserError, match="a copy of step 30"):
+        octavo.load(run, step=40)

@@ -1,5 +1,6 @@
 """Finding the text in a record. `text.body` leads into an object, and `pages[]` takes each item of a list."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ class NoField(UserError):
 
 
 def no_field(file: File, line: int, fields: list[str], problem: str | None = None) -> NoField:
-    known = list(dict.fromkeys(field.strip()[:80] for field in fields))[:20]
+    known = list(dict.fromkeys(field.strip()[:80] for field in fields if field != file.field))[:20]
     remedy = f"{suggest(file.field, known)} {_CHOOSE}" if known else "No other field holds text. Mend or delete it."
     return NoField(f"{place(file, line)}: {problem or f'no field {file.field!r}'}. {remedy}")
 
@@ -36,8 +37,11 @@ def texts_in(record: dict[str, Any], file: File, line: int) -> list[str | None]:
 
 
 def _follow(value: Any, path: str) -> Iterator[Any]:
-    if not path or value is None:
-        yield value
+    if isinstance(value, dict) and value and all(map(str.isdecimal, value)) and path.partition(".")[0] not in value:
+        for item in value.values():  # pandas writes a column, or a table, as an object keyed by row number.
+            yield from _follow(item, path)
+    elif not path or value is None:
+        yield None if isinstance(value, float) and math.isnan(value) else value  # pandas' empty cell.
     elif isinstance(value, list):
         for item in value:
             yield from _follow(item, path.removeprefix("[]").removeprefix("."))

@@ -48,11 +48,22 @@ def read_csv(file: File, meter: Meter) -> Records:
             if row not in (header, ["```"]) and any(map(str.strip, row)):
                 if len(row) <= column or any(map(str.strip, row[len(header) :])):
                     raise error_at(file, line, f"{len(row)} cells, where the header has {len(header)}. {remedy}")
+                if file.quoting == "auto" and _joins_numbered_rows(row, delimiter):
+                    raise error_at(file, line, _JOINED_ROWS)
                 yield line, row[column].rstrip(" ")
             line = skipped + rows.line_num + 1
     except csv.Error as error:
         broken = error_at(file, line, f"broken CSV ({error}). {remedy}")
         raise (too_long(file, line) if "field limit" in str(error) else broken) from None
+
+
+def _joins_numbered_rows(row: list[str], delimiter: str) -> bool:
+    """Whether a stray " has swallowed the rows that follow, as their numbers show."""
+    if not row[0].isdecimal() or "\n" not in (text := delimiter.join(row)):
+        return False
+    return all(
+        line.startswith(f"{number}{delimiter}") for number, line in enumerate(text.split("\n")[1:], int(row[0]) + 1)
+    )
 
 
 def _trimmed_lines(file: File, meter: Meter) -> Iterator[str]:

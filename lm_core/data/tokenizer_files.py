@@ -1,6 +1,7 @@
 """A tokenizer's files, as transformers reads and writes them: `tokenizer.json`, and the settings beside it."""
 
 import json
+import logging
 from typing import Any
 
 import tokenizers
@@ -8,6 +9,8 @@ from etils import epath
 from tokenizers import models, pre_tokenizers
 
 from lm_core.errors import UserError, require
+
+log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
@@ -59,6 +62,10 @@ def _read(path: epath.Path) -> Json:
     files = [config, token_map, model, generation, ours]
     end = _special_token(backend, [*files, *({"eos_token": usual} for usual in USUAL_ENDS)], "eos")
     require(end, f'{path} has no end token. Name one as "eos_token" in a tokenizer_config.json beside it.')
+    if (named := settings.get("eos_token")) and named != end:
+        log.warning(
+            "%s has no token %r, which its settings name as the end token. %r ends documents.", path, named, end
+        )
     ids = {name: model[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in model}
     generation = {name: value for name, value in (ids | generation).items() if value is not None and name[0] != "_"}
     generation.pop("transformers_version", None)

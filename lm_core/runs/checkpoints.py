@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 RECEIPT = "receipt.json"
 SAVED = ".saved"
-"""Marks a run that has had a checkpoint, so that one that lost them is not taken for one that is yet to save."""
+"""Holds the newest step that was saved, so that a run that has lost a checkpoint is not taken for an earlier one."""
 KEEP_NEWEST = 2
 """The second stands in if the first is damaged, and stays in place while `eval` reads it beside a live run."""
 
@@ -148,10 +148,9 @@ class Checkpoints:
         before_receipt()
         self._is_kept[step] = is_kept or self._is_kept.get(step, False)
         receipt = receipt or _read_receipt(self._run, step)
-        receipt |= {"is_kept": self._is_kept[step], "progress": dataclasses.asdict(progress)}
+        receipt |= {"step": step, "is_kept": self._is_kept[step], "progress": dataclasses.asdict(progress)}
         write_whole(folder / RECEIPT, json.dumps(receipt | identity))
-        if not (self._run / SAVED).exists():
-            write_whole(self._run / SAVED, "")
+        write_whole(self._run / SAVED, str(step))
 
         wanted = {*sorted(self._is_kept)[-KEEP_NEWEST:], progress.best_step}
         self._is_kept = {step: is_kept for step, is_kept in self._is_kept.items() if is_kept or step in wanted}
@@ -169,6 +168,12 @@ def saved_steps(run: epath.Path) -> list[int]:
     return sorted(int(path.name) for path in folders if (path / RECEIPT).exists())
 
 
+def lost_step(run: epath.Path) -> int | None:
+    """The newest step that was saved, if it is no longer there."""
+    newest = (run / SAVED).read_text() if (run / SAVED).exists() else ""
+    return int(newest) if newest.isdecimal() and int(newest) > max(saved_steps(run), default=0) else None
+
+
 def is_kept_for_good(run: epath.Path, step: int, if_unreadable: bool = True) -> bool:
     receipt = _whole_receipt(run, step)
     return receipt["is_kept"] if receipt else if_unreadable
@@ -179,7 +184,11 @@ def find_step(run: epath.Path, which: int | str, *, whole_state: bool = False) -
 
     Every host must call this, since each checks a share of the files.
     """
-    steps = saved_steps(run)
+    lost, steps = lost_step(run), saved_steps(run)
+    if lost and which in ("latest", "best"):
+        message = f"The checkpoint of step {lost} in {run} was saved, but its {RECEIPT} is gone."
+        require(steps and which == "latest", f"{message} Copy it again, or use another step or --workdir.")
+        log.warning("%s Using the one before.", message)
     require(steps, f"{run} has no checkpoint yet.")
     if which == "best":
         newest = next(filter(None, (_whole_receipt(run, step) for step in reversed(steps))), None)
@@ -277,4 +286,6 @@ def _damage(run: epath.Path, step: int, whole_state: bool) -> str | None:
         checking = thread.submit(find_damage, folder, receipt, prefix) if receipt else None
         importlib.import_module("orbax.checkpoint")  # The caller needs it next, and it hides the check's time.
         damage = checking.result() if checking else f"{RECEIPT} is cut short or garbled"
+        if receipt and receipt.get("step", step) != step:
+            damage = f"it is a copy of step {receipt['step']}"
     return next(filter(None, hosts.gather(damage)), None)

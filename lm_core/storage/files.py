@@ -36,13 +36,6 @@ def entries(folder: epath.Path) -> list[epath.Path]:
         return []
 
 
-def file_sizes(folder: epath.Path) -> dict[str, int]:
-    """The size of every file under `folder`, by its relative path."""
-    files = filesystem(folder).find(str(folder), detail=True)
-    prefix = f"{folder}/".removeprefix("gs://")
-    return {name.removeprefix(prefix): file["size"] for name, file in files.items()}
-
-
 def write_whole(path: epath.Path, content: str | bytes) -> None:
     """Leaves the old file or the new one, whenever the process or the machine dies."""
     data = content.encode() if isinstance(content, str) else content

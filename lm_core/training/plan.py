@@ -22,6 +22,7 @@ from lm_core.runs.checkpoints import (
     Progress,
     find_step,
     is_kept_for_good,
+    lost_step,
     read_progress,
     restore_state,
     saved_steps,
@@ -149,6 +150,8 @@ def _resumable_step(folder: epath.Path, config: Config) -> int:
     """A finished run needs only its weights, so its optimizer's files may have been deleted."""
     steps, stored = saved_steps(folder), read_run(folder).config
     resumable = find_step(folder, "latest", whole_state=steps[-1] != config.steps)
+    if (lost := lost_step(folder)) and (folder / "checkpoints" / str(lost)).exists():
+        steps.append(lost)
     for step in steps[steps.index(resumable) + 1 :]:
         require(
             not is_kept_for_good(folder, step, if_unreadable=stored.is_due(step, stored.keep_every)),

@@ -53,15 +53,15 @@ def check_trials(trials: Sequence[Trial], workdir: epath.Path, evaluation: Evalu
         setting = dataclasses.replace(trial.config, seed=0)
         try:
             if setting not in resolved:
-                resolved[setting] = _check_setting(setting, workdir, evaluation)
+                resolved[setting] = _check_setting(setting, workdir, evaluation, not is_run(workdir / trial.name))
             _check_folder(trial, workdir / trial.name, *resolved[setting])
         except UserError as error:
             raise UserError(f"Trial {trial.name}: {error}") from error
 
 
-def _check_setting(config: Config, workdir: epath.Path, evaluation: Evaluation) -> tuple[Config, str]:
+def _check_setting(config: Config, workdir: epath.Path, evaluation: Evaluation, is_new: bool) -> tuple[Config, str]:
     """The config as a new run would record it, and its corpus's fingerprint."""
-    fresh = checked_plan(config, workdir / ".no-such-run")
+    fresh = checked_plan(config, workdir / ".no-such-run", is_new=is_new)
     has_test = "test" in count_tokens(fresh.corpus)
     require(
         has_test or not evaluation.test, "its corpus has no test split. Set data.test_fraction, or leave out --test."
