@@ -17,6 +17,7 @@ from lm_core.backend.devices import whole_devices
 from lm_core.backend.memory import device_memory
 from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS
+from lm_core.data.store import is_prepared
 from lm_core.data.tokenizer import Tokenizer
 from lm_core.errors import UserError, require
 from lm_core.loss import chunk_tokens
@@ -139,7 +140,7 @@ def _vocabulary(config: Config) -> tuple[int, list[str]]:
     if config.model.vocab_size:
         return config.model.vocab_size, []
     # A prepared corpus brings its own tokenizer.
-    files = [Path(data.paths[0], "tokenizer.json")]
+    files = [Path(data.paths[0], "tokenizer.json")] if is_prepared(Path(data.paths[0]).expanduser()) else []
     if data.tokenizer not in LEARNED_TOKENIZERS:
         files += [Path(data.tokenizer, "tokenizer.json"), Path(data.tokenizer)]
     for file in map(Path.expanduser, files):

@@ -9,6 +9,7 @@ import pytest
 import octavo
 from lm_core.runs.folder import read_metrics, read_run
 from lm_core.storage.files import as_folder
+from lm_core.training.plan import make_plan
 from octavo import UserError, prepare
 from octavo.sweeps.checks import keep_revision
 from tests.corpora import WORDS, corpus_at, json_lines, listen, write
@@ -112,6 +113,31 @@ def test_a_run_of_format_1_resumes_and_is_scored_on_its_own_splits_with_no_flag(
         octavo.train(old_sweep, "sweep-v1/seed=0")
         assert "flatters the score. data.revision=1" in said[-1]
         assert_scores_as_format_1("seed=0")
+
+
+def test_a_child_on_its_parents_data_keeps_the_parents_splits(old_sweep):
+    def plan(path):
+        data = dataclasses.replace(old_sweep.data, path=path)
+        child = dataclasses.replace(old_sweep, data=data, steps=50, init_from="sweep-v1/seed=0", init_state=True)
+        return make_plan(child, as_folder("child"), None, lambda config: None, False)
+
+    parent = read_run(as_folder("sweep-v1/seed=0"))
+    assert plan(shutil.copytree("sweep-v1-data", "moved")).corpus.fingerprint == parent.corpus_fingerprint
+    assert plan("sweep-v1-data/stories.txt").config.data.revision == 2
+
+
+def test_scoring_says_what_was_cut_and_what_was_read(names_file, tmp_path, monkeypatch):
+    names = names_file.read_text().split()
+    copy, own = "".join(names[:30]), "".join(names[:30])[::-1]
+    write(tmp_path / "raw/train.jsonl", json_lines([*names, copy]))
+    write(tmp_path / "raw/valid.jsonl", json_lines([own, None, copy + "a"]))
+    model = octavo.train(mlp_config(tmp_path / "raw", {"data.split": "hash"}), tmp_path / "run")
+    said = listen(monkeypatch)
+    octavo.evaluate(model, "validation")
+    assert "It is cut, and not scored" in said[-1]
+    octavo.evaluate(model, data=tmp_path / "raw/valid.jsonl")
+    assert said[-2].startswith("Read valid.jsonl")
+    assert said[-1].startswith("Left out 1 records")
 
 
 def test_a_sweep_of_format_1_goes_on_and_its_new_trials_get_the_same_splits(old_sweep):

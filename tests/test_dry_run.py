@@ -71,8 +71,10 @@ def test_the_vocabulary_is_worked_out_or_said_to_be_assumed(tmp_path):
     assert vocabulary_and_notes({"data.tokenizer": "byte"}) == (257, [])
     assert vocabulary_and_notes({"data.tokenizer": "bpe", "data.vocab_size": 300}) == (300, [])
     assert vocabulary_and_notes({"model.vocab_size": 40}) == (40, [])
-    for prepared in ("data.path", "data.tokenizer"):
-        assert vocabulary_and_notes({prepared: str(tmp_path)}) == (4, [])
+    assert vocabulary_and_notes({"data.tokenizer": str(tmp_path)}) == (4, [])
+    assert vocabulary_and_notes({"data.path": str(tmp_path), "data.tokenizer": "byte"}) == (257, [])
+    (tmp_path / "corpus.json").write_text('{"format_version": 2}')
+    assert vocabulary_and_notes({"data.path": str(tmp_path)}) == (4, [])
     assert vocabulary_and_notes({"data.tokenizer": str(tmp_path / "tokenizer.json")}) == (4, [])
     size, [note] = vocabulary_and_notes({})
     assert f"assumed to have {size:.0f} tokens" in note

@@ -116,5 +116,7 @@ def test_a_tokenizer_may_be_a_hub_id(tmp_path, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     assert corpus_of(tmp_path / "a.txt", "\n".join(WORDS), tokenizer="someone/model").tokenizer.vocab_size == 300
-    with pytest.raises(UserError, match=r"(?s)404.*Did you mean 'char'"):
+    with pytest.raises(UserError, match="404"):
+        corpus_of(tmp_path / "a.txt", "\n".join(WORDS), tokenizer="other/model")
+    with pytest.raises(UserError, match="no tokenizer 'chars'. Did you mean 'char'"):
         corpus_of(tmp_path / "a.txt", "\n".join(WORDS), tokenizer="chars")

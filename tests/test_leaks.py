@@ -1,6 +1,7 @@
 """Held-out text that also occurs in training."""
 
 import itertools
+import json
 import random
 import tracemalloc
 
@@ -104,7 +105,9 @@ def test_a_cut_in_text_without_spaces_leaves_whole_characters(tmp_path):
     write(tmp_path / "train.txt", copied * 3)
     write(tmp_path / "val.txt", first + copied + second)
     [left] = documents(corpus_at(tmp_path, test_fraction=0))["validation"]
-    assert any(left == first[: 400 - a] + second[b:] for a, b in itertools.product(range(20), repeat=2))
+    assert any(
+        left == first + copied[:a] + copied[400 - b :] + second for a, b in itertools.product(range(8), repeat=2)
+    )
 
 
 def test_corpora_prepared_apart_are_searched_for_each_others_text(tmp_path, monkeypatch):
@@ -120,6 +123,54 @@ def test_corpora_prepared_apart_are_searched_for_each_others_text(tmp_path, monk
         assert corpus.reports["x"]["leaks"]["validation"]["share"] == pytest.approx(0.5, abs=0.03)
         [left] = documents(corpus, "x")["validation"]
         assert (left[:450], left[-450:]) == (book[36_000:36_450], book[37_550:38_000])
+
+
+def test_a_new_run_searches_a_corpus_of_format_1_and_a_stored_run_does_not(tmp_path):
+    text = BOOK[:36_500] + BOOK[:1000] + BOOK[37_500:]
+    kept = prepare(write(tmp_path / "a.txt", text), tmp_path / "old", tokenizer="byte", revision=1)
+    manifest = json.loads((tmp_path / "old/corpus.json").read_text()) | {"format_version": 1}
+    del manifest["sources"]["corpus"]["report"]
+    write(tmp_path / "old/corpus.json", json.dumps(manifest))
+    assert shared(kept)
+    assert corpus_at(tmp_path / "old", revision=1).fingerprint == kept.fingerprint
+    assert not shared(corpus_at(tmp_path / "old"))
+
+
+@pytest.mark.parametrize("count", [60, 500])
+def test_a_template_stays_and_a_copied_record_in_it_goes(tmp_path, count):
+    rng, template = random.Random(0), prose(120, seed=5)
+    sums = [f"{template}\nQ: {n}+{rng.randrange(999)}\nA: {rng.randrange(999)}" for n in range(count + count // 10)]
+    copy = f"{template}\nQ: {prose(200, seed=6)}"
+    write(tmp_path / "train.jsonl", json_lines([*sums[:count], copy]))
+    write(tmp_path / "val.jsonl", json_lines([*sums[count:], f"{copy} 7"]))
+    corpus = corpus_at(tmp_path, test_fraction=0)
+    assert documents(corpus)["validation"] == sums[count:]
+    assert corpus.reports["corpus"]["leaks"]["validation"]["templates"] > 0.5
+
+
+def test_a_chapter_that_is_copied_many_times_is_no_template(tmp_path):
+    with pytest.raises(UserError, match="of the validation text"):
+        corpus_at(write(tmp_path / "a.jsonl", json_lines(f"{number} {BOOK[:6000]}" for number in range(200))))
+
+
+@pytest.mark.parametrize("length", [8, 42])
+def test_short_lines_are_cut_where_most_of_a_file_is_copied(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(leaks, "BLOCK", 500)
+    lines = [f"{number}{prose(length, number)}\n" for number in range(800)]
+    copied = random.Random(0).sample(lines[:600], 200)
+    write(tmp_path / "train.txt", "".join(lines[:600]))
+    write(tmp_path / "valid.txt", "".join(copied + lines[600:650]))
+    write(tmp_path / "test.txt", mostly_new := "".join(copied[:1] + lines[650:]))
+    found = documents(corpus_at(tmp_path))
+    assert found["validation"][0].split() == "".join(lines[600:650]).split()
+    assert found["test"] == [mostly_new]
+
+
+def test_case_and_punctuation_hide_no_copy_and_a_test_split_of_scraps_is_refused(tmp_path):
+    write(tmp_path / "train.txt", BOOK)
+    write(tmp_path / "test.txt", BOOK[:9000].upper().replace(" ", ", ") + prose(90, seed=2))
+    with pytest.raises(UserError, match=r"of the test text .*data\.test_path"):
+        corpus_at(tmp_path)
 
 
 def test_the_search_takes_no_more_memory_for_more_text(tmp_path, monkeypatch):

@@ -152,3 +152,16 @@ def test_training_and_compare_report_unknown_words_and_rank_no_run_by_them(comma
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
     metrics.write_text(metrics.read_text().replace("unknown_share", "other"))
     assert "validation/bits_per_byte" not in octavo.compare(tmp_path)[1].metrics
+
+
+def test_byte_tokens_that_are_never_fallen_back_on_save_nothing():
+    vocabulary = {END: 0, "<unk>": 1} | {f"<0x{byte:02X}>": 2 + byte for byte in range(256)}
+    for falls_back, lost in {True: 0, False: 6}.items():
+        tokenizer = built(models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=falls_back))
+        assert coverage.lost_in_text(tokenizer, "мир").bytes == lost
+
+
+def test_white_space_that_an_added_token_swallows_is_lost():
+    backend = byte_pair_tokenizer([], 257).backend
+    backend.add_tokens([tokenizers.AddedToken("<e>", rstrip=True)])
+    assert [coverage.lost_in_text(Tokenizer(backend), text).bytes for text in ("a<e>\n\n  a", "a  a")] == [4, 0]

@@ -290,3 +290,19 @@ def test_the_end_marker_separates_inside_a_line_only_when_asked(tmp_path):
 
     write(tmp_path / "a.txt", 'END = "<|endoftext|>"\n<|endoftext|>\nmore')
     assert (count(), count(separator="<|endoftext|>"), count(separator="")) == (2, 3, 1)
+
+
+def test_files_as_people_save_them_give_the_clean_files_corpus_through_the_command(tmp_path, command):
+    def fingerprint(name, content, *flags):
+        path = write(tmp_path / name, content)
+        status, output, errors = command("prepare", f"--input={path}", "--tokenizer=byte", "--json", *flags)
+        assert status == 0, errors
+        return json.loads(output)["fingerprint"]
+
+    texts = [f'"Well," {text}' for text in SENTENCES]
+    nested = [{"post": {"body": text}} for text in texts]
+    clean = fingerprint("clean.jsonl", json_lines(texts))
+    assert fingerprint("a.json", "\ufeff" + json.dumps([{"text": text} for text in texts], indent=2)) == clean
+    assert fingerprint("a.tsv", "\r\n1\t".join(["id\ttext", *texts])) == clean
+    assert fingerprint("b.json", json.dumps(nested), "--field=post.body") == clean
+    assert fingerprint("a.txt", "\r\n* * *\r\n".join(texts), "--separator=* * *") == clean

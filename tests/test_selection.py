@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lm_core.data.naming import own_splits
+from lm_core.data.naming import kind_of, own_splits
 from octavo import UserError
 from octavo.commands.routing import name_domains
 from tests.corpora import SENTENCES, corpus_at, documents, json_lines, listen, prose, write
@@ -62,7 +62,20 @@ def test_own_splits_give_way_to_settings(dataset, tmp_path, monkeypatch):
         ("corpus.jsonl", "corpus_dev.jsonl", ""),
         ("train/a.py train/test_b.py", "valid/c.py", ""),
         ("train.txt run.py", "valid.txt", ""),
+        ("training_data_train.jsonl README.md", "training_data_val.jsonl", "training_data_test.jsonl"),
+        ("train_val/train.jsonl", "train_val/val.jsonl", "test/0.jsonl"),
+        ("train/a.py README.md", "", "test/b.py"),
+        ("py/train/a.py java/train/a.java", "", "py/test/b.py java/test/b.java"),
+        ("eng.train", "eng.testa", "eng.testb"),
+        ("train.en", "newsdev2014.en", "newstest2014.en"),
+        ("train/a.txt", "dev/a.txt", "devtest/a.txt"),
+        ("trn.jsonl", "development.jsonl validate.jsonl", "tst.jsonl tests.jsonl"),
+        ("train.md", "valid.md", "test.md"),
+        ("train/a.html", "", "test/b.html"),
         # No splits:
+        ("a.py b.py requirements.txt requirements-dev.txt Dockerfile Dockerfile.dev pins.txt pins-dev.txt", "", ""),
+        ("index.md training.md evaluation.md dev-setup.md", "", ""),
+        ("training.md evaluation.md", "", ""),
         ("model.py test_model.py train.py eval.py test.py test/test_a.py test/data.txt README.md", "", ""),
         ("the_great_train_robbery.txt the_acid_test.txt emma.txt", "", ""),
         ("contest.txt latest.txt trainee.txt valley.txt prévalence.txt", "", ""),
@@ -75,7 +88,7 @@ def test_own_splits_give_way_to_settings(dataset, tmp_path, monkeypatch):
 def test_splits_are_known_however_they_are_named_and_nested(train, validation, test):
     expected = {"train": train, "validation": validation, "test": test}
     expected = {f"/home/dev/test/{name}": split for split, names in expected.items() for name in _names(names)}
-    found = own_splits(list(expected))
+    found = own_splits({path: (kind_of(path), 1000) for path in expected})
     assert {path: found.get(path, "train") for path in expected} == expected
 
 
@@ -105,19 +118,104 @@ def test_a_stray_table_among_texts_is_refused_with_both_readings(tmp_path, comma
     [
         ("a.jsonl", {"requirements.txt": "NUMPY", "download.sh": "CURL", "load.py": "IMPORT", "README.md": "ABOUT"}),
         ("a.jsonl", {"dataset_infos.json": '{"A": 1}', "stats.json": '{"ROWS": 1}', "files.csv": "NAME\nA"}),
+        ("a.jsonl", {"vocab.txt": "WORD", "labels.json": '["A"]', "classes.json": '["A"]', "stop.txt": "THE"}),
+        ("a.txt", {"download.sh": "CURL", "requirements.txt": "NUMPY", "model.pt": b"PK\0"}),
         ("a.txt", {"__pycache__/a.cpython-311.pyc": b"\xa7\r\0", "logo.svg": "<SVG/>", "model.bin": b"\xff\0A"}),
         ("a.txt", {"package.json": '{"NAME": "A"}', ".hidden": "HIDDEN", "paper.pdf": "%PDF"}),
-        ("train.txt", {"valid.txt": "valid", "README": "ABOUT", "get.sh": "CURL", "split.py": "IMPORT"}),
+        ("train.txt", {"valid.txt": prose(200, seed=1), "README": "ABOUT", "get.sh": "CURL", "split.py": "IMPORT"}),
     ],
 )
 def test_what_is_no_data_is_left_out_and_listed_at_every_start(tmp_path, monkeypatch, data, strays):
-    for name, content in {data: json_lines(SENTENCES), **strays}.items():
+    for name, content in {data: json_lines(SENTENCES) if "json" in data else prose(9000), **strays}.items():
         write(tmp_path / name, content)
     for _ in range(2):
         said = listen(monkeypatch)
         assert all_text(corpus_at(tmp_path)).islower()
         left_out = " ".join(line for line in said if line.startswith("Left out"))
         assert [name for name in strays if name.partition("/")[0] not in left_out] in ([], ["valid.txt"])
+
+
+def folder_of(path, files):
+    for name, content in files.items():
+        write(path / name, content)
+    return path
+
+
+def test_a_tiny_file_with_a_splits_name_is_refused_with_settings_that_work(tmp_path):
+    folder_of(tmp_path, {"a.txt": prose(9000), "dev.txt": "todo: mend"})
+    with pytest.raises(UserError, match=r"dev\.txt.*tiny.*data\.pool_splits.*data\.validation_path"):
+        corpus_at(tmp_path)
+    assert documents(corpus_at(tmp_path, pool_splits=True))["validation"][0] in prose(9000)
+    assert documents(corpus_at(tmp_path, validation_path=tmp_path / "dev.txt"))["validation"] == ["todo: mend"]
+
+
+def test_held_out_files_alone_are_not_trained_on_unasked(dataset):
+    (dataset / "train.jsonl").unlink()
+    write(dataset / "README.md", "About")
+    with pytest.raises(UserError, match=r"all held out.*data\.pool_splits"):
+        corpus_at(dataset)
+    assert corpus_at(dataset, pool_splits=True).documents == 50
+
+
+def test_a_validation_file_that_equals_the_test_file_is_refused_with_a_setting_that_works(dataset):
+    write(dataset / "validation.jsonl", json_lines(OWN["test"]))
+    with pytest.raises(UserError, match=r"also in a test file.*data\.test_path"):
+        corpus_at(dataset)
+    assert documents(corpus_at(dataset / "train.jsonl", test_path=dataset / "test.jsonl"))["test"] == OWN["test"]
+
+
+def test_splits_that_only_a_datasets_card_declares_are_honoured(tmp_path):
+    files = "[{split: train, path: a.jsonl}, {split: validation, path: [b.jsonl]}, {split: test, path: 'c/*'}]"
+    folder_of(tmp_path, dict(zip(("a.jsonl", "b.jsonl", "c/0.jsonl"), map(json_lines, OWN.values()), strict=True)))
+    write(tmp_path / "README.md", f"---\nconfigs:\n- config_name: default\n  data_files: {files}\n---\nAbout")
+    assert documents(corpus_at(tmp_path)) == OWN
+    write(tmp_path / "README.md", "---\nconfigs: [data_files: {\n---\n")
+    with pytest.raises(UserError, match=r"README\.md.*YAML"):
+        corpus_at(tmp_path)
+
+
+@pytest.mark.parametrize("ending", ["pl", "cs", "pt"])
+def test_a_languages_code_is_no_sign_of_a_program(tmp_path, ending):
+    texts = {split: [prose(3000, seed)] for seed, split in enumerate(OWN)}
+    folder_of(tmp_path, {f"{split}.{ending}": text for split, [text] in texts.items()})
+    write(tmp_path / "tokenize.pl", "#!/usr/bin/perl\n")
+    assert documents(corpus_at(tmp_path)) == texts
+
+
+@pytest.mark.parametrize("name", ["a.log", "a.yaml", "a.sh", "a.ipynb", "a.bib"])
+def test_a_stray_table_does_not_displace_a_corpus_of_scripts(tmp_path, name):
+    with pytest.raises(UserError, match="both text files and records"):
+        corpus_at(folder_of(tmp_path, {name: prose(9000), "todo.csv": "id,text\n1,mend\n"}))
+
+
+def test_a_file_without_the_field_beside_own_splits_is_left_out(tmp_path, monkeypatch):
+    said = listen(monkeypatch)
+    folder_of(tmp_path, {f"{split}.csv": "\n".join(["text", *texts]) for split, texts in OWN.items()})
+    folder_of(tmp_path, {"sample_submission.csv": "id,target\n1,0\n", "test_labels.csv": "id,target\n1,0\n"})
+    assert documents(corpus_at(tmp_path)) == OWN
+    assert any("no field 'text'): sample_submission.csv, test_labels.csv" in line for line in said)
+
+
+@pytest.mark.parametrize("format_", ["jsonl", "csv"])
+def test_records_in_a_file_named_as_text_are_refused_with_both_readings(tmp_path, format_):
+    content = json_lines(SENTENCES) if format_ == "jsonl" else "\n1\t".join(["id\ttext", *SENTENCES])
+    with pytest.raises(UserError, match=rf"data\.format={format_}.*data\.force_format"):
+        corpus_at(write(tmp_path / "a.txt", content))
+    assert corpus_at(tmp_path, format=format_).documents == 200
+    assert all_text(corpus_at(tmp_path, force_format=True)) == content
+
+
+def test_a_git_lfs_pointer_is_refused(tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+    with pytest.raises(UserError, match="git lfs pull"):
+        corpus_at(folder_of(tmp_path, {"a.txt": prose(9000), "b.txt": pointer}))
+
+
+def test_a_separator_takes_escapes_and_must_occur(tmp_path):
+    for separator, between in {r"\r\n\r\n": "\r\n\r\n", r"\f": "\f", None: "<|endoftext|>\n"}.items():
+        assert corpus_at(write(tmp_path / "a.txt", between.join(SENTENCES)), separator=separator).documents == 200
+    with pytest.raises(UserError, match="separator '###' is in none"):
+        corpus_at(tmp_path, separator="###")
 
 
 def test_whoever_asks_for_such_files_alone_gets_them(tmp_path):

@@ -43,11 +43,12 @@ def prepared(tmp_path):
     return shutil.copytree(STORED, tmp_path / "prepared")
 
 
-@pytest.mark.parametrize(("name", "line"), [("corpus-v1", "was not searched"), ("corpus-v2", "Leaked: 0%")])
-def test_a_stored_corpus_of_each_format_opens(monkeypatch, name, line):
+@pytest.mark.parametrize("name", ["corpus-v1", "corpus-v2"])
+def test_a_stored_corpus_of_each_format_opens(monkeypatch, name):
     said = listen(monkeypatch)
     corpus = corpus_at(STORED.with_name(name))
-    assert line in said[-1]
+    assert "Leaked: 0%" in said[-1]
+    assert corpus.fingerprint == json.loads((STORED.with_name(name) / "corpus.json").read_text())["fingerprint"]
     assert documents(corpus) == {"train": ["ada", "grace", "edsger"], "validation": ["alan"], "test": ["zoë"]}
     assert (corpus.documents, corpus.tokens, corpus.sources["corpus"].splits["test"].bytes) == (5, 26, 4)
 

@@ -40,8 +40,8 @@ class DataConfig(Settings):
     field: str = "text"
     """The key or column that holds the text in JSON, CSV and Parquet. Dots lead into nested ones: `text.body`."""
     separator: str | None = None
-    r"""A string that ends a document inside a text file; \n is a line break. By default a line that holds only
-    <|endoftext|> does. An empty string turns that off."""
+    r"""A string that ends a document inside a text file; \n is a line break. By default <|endoftext|> does,
+    where it ends a line. An empty string turns that off."""
     quoting: Literal["auto", "csv", "none"] = "auto"
     """Whether the " marks in a table enclose cells ("csv") or are text ("none"). With tabs, "auto" goes by the file."""
     include: Literal["auto", "text", "records", "all"] = "auto"

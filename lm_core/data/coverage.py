@@ -56,17 +56,18 @@ def describe(lost: Lost, tokens: int, size: float) -> str:
 
 
 def is_lossless(tokenizer: Tokenizer) -> bool:
-    return tokenizer.normalizing.keeps_text and tokenizer.unknown_id is None
+    return tokenizer.normalizing.keeps_text and tokenizer.unknown_id is None and not tokenizer.stripping_ids
 
 
-def _count(tokenizer: Tokenizer, ids: Integer[np.ndarray, " ids"]) -> Float[np.ndarray, " 3"]:
-    """The tokens, the unknown ones among them, and the bytes that the others spell."""
-    return np.array([len(ids), np.count_nonzero(ids == tokenizer.unknown_id), _sizes(tokenizer)[0][ids].sum()])
+def _count(tokenizer: Tokenizer, ids: Integer[np.ndarray, " ids"]) -> Float[np.ndarray, " 4"]:
+    """The tokens, the unknown ones, those that swallow white space, and the bytes that they spell."""
+    unknown, stripping = np.count_nonzero(ids == tokenizer.unknown_id), np.isin(ids, tokenizer.stripping_ids).sum()
+    return np.array([len(ids), unknown, stripping, _sizes(tokenizer)[0][ids].sum()])
 
 
 def _lost(tokenizer: Tokenizer, counts: np.ndarray, size: int, documents: int) -> Lost:
-    _, unknown, spelt = counts.tolist()
-    if tokenizer.normalizing.keeps_text and not unknown:
+    _, unknown, stripping, spelt = counts.tolist()
+    if tokenizer.normalizing.keeps_text and not unknown and not stripping:
         return Lost()
     spelt -= documents * _sizes(tokenizer)[1]
     return Lost(unknown, min(size, max(unknown, size - spelt)))

@@ -17,8 +17,9 @@ from jaxtyping import Integer
 from tokenizers import pre_tokenizers
 
 from lm_core.data.files import File
-from lm_core.data.readers import Passage, place
+from lm_core.data.readers import Passage
 from lm_core.data.store import SplitWriter
+from lm_core.data.streams import place
 from lm_core.data.tokenizer import Tokenizer, Unspellable, byte_pair_tokenizer, character_tokenizer
 from lm_core.errors import UserError
 

@@ -1,4 +1,4 @@
-"""A mixture in which some sources were prepared on their own, so that none was searched for another's text."""
+"""Prepared corpora that are yet to be searched for leaks: those of format 1, and those mixed with other sources."""
 
 import dataclasses
 from pathlib import Path
@@ -9,7 +9,7 @@ from lm_core.data.config import DataConfig
 from lm_core.data.files import File
 from lm_core.data.leaks import Passages
 from lm_core.data.readers import SEPARATED, Passage
-from lm_core.data.recipe import KEPT_BY_SETTING, Recipe, require_validation_left, searching, write_source
+from lm_core.data.recipe import KEPT_BY_SETTING, Recipe, require_text_left, searching, write_source
 from lm_core.data.store import (
     INNER_END,
     SPLITS,
@@ -49,14 +49,15 @@ def mix_prepared(folders: dict[str, Path], config: DataConfig, tokenizer: Tokeni
     )
     sources |= recipe.open().sources if recipe else {}
     sources = {name: sources[name] for name in given}
-    if config.revision > 1:
-        sources = _kept_apart(sources, corpus.tokenizer, config.keep_leaks, meter)
     fingerprint = combined_fingerprint({name: source.fingerprint for name, source in sources.items()})
-    return Corpus(sources, corpus.tokenizer, fingerprint)
+    return kept_apart(Corpus(sources, corpus.tokenizer, fingerprint), config, meter)
 
 
-def _kept_apart(sources: dict[str, Source], tokenizer: Tokenizer, keep: bool, meter: Meter) -> dict[str, Source]:
+def kept_apart(corpus: Corpus, config: DataConfig, meter: Meter) -> Corpus:
     """With held-out splits from the cache in place of those that share text with any source's training split."""
+    if config.revision == 1:
+        return corpus
+    sources, tokenizer, keep = corpus.sources, corpus.tokenizer, config.keep_leaks
 
     def write(folder: Path) -> None:
         size = sum(split.bytes for source in sources.values() for split in source.splits.values())
@@ -69,7 +70,7 @@ def _kept_apart(sources: dict[str, Source], tokenizer: Tokenizer, keep: bool, me
                 entries[name] = write_source(
                     folder, name, held_out, tokenizer, leaks, KEPT_BY_SETTING if keep else None
                 )
-                require_validation_left(entries[name]["report"], name)
+                require_text_left(entries[name]["report"], name)
         write_manifest(folder, entries, tokenizer, key, None)
 
     key = hash_of(["kept apart", [(name, source.fingerprint) for name, source in sources.items()], keep])
@@ -83,9 +84,9 @@ def _kept_apart(sources: dict[str, Source], tokenizer: Tokenizer, keep: bool, me
         for split, earlier in source.report.get("leaks", {}).items():
             if split in found and not source.report["leaks_kept_by"] and not keep:  # What its own search cut.
                 share = earlier["share"] + (1 - earlier["share"]) * found[split]["share"]
-                found[split] = {"bytes": earlier["bytes"] + found[split]["bytes"], "share": share}
+                found[split] |= {"bytes": earlier["bytes"] + found[split]["bytes"], "share": share}
         result[name] = dataclasses.replace(source, report=source.report | searched.report)
-    return result
+    return Corpus(result, tokenizer, combined_fingerprint({name: each.fingerprint for name, each in result.items()}))
 
 
 def _decoded(source: Source, splits: tuple[str, ...], tokenizer: Tokenizer, meter: Meter) -> Passages:

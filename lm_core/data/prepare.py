@@ -1,7 +1,9 @@
 """Opening a corpus. Raw text is prepared on first use, and cached by its content."""
 
+import collections
 import contextlib
 import dataclasses
+import errno
 import json
 import os
 import tempfile
@@ -11,7 +13,7 @@ import numpy as np
 
 from lm_core.data.config import UNNAMED, DataConfig
 from lm_core.data.encode import encode
-from lm_core.data.mixing import mix_prepared
+from lm_core.data.mixing import kept_apart, mix_prepared
 from lm_core.data.readers import BLOCK, read
 from lm_core.data.recipe import Recipe, require_text
 from lm_core.data.report import say, say_all
@@ -28,14 +30,7 @@ from lm_core.storage.remote import localise
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """The corpus that `config` describes; in the ids of `tokenizer` if one is given. Logs what is in it."""
-    meter, sources = Meter(), config.sources()
-    folders = {name: folder for name, source in sources.items() if (folder := _prepared_folder(source, meter))}
-    if not folders:
-        corpus = Recipe(sources, config, tokenizer, meter).open()
-    elif not config.is_mixture:
-        corpus = read_corpus(folders[UNNAMED], tokenizer)
-    else:
-        corpus = mix_prepared(folders, config, tokenizer, meter)
+    corpus = _open(config, tokenizer)
     say_all(corpus)
     weights = config.weights or (1.0,) * len(corpus.sources)
     require(
@@ -44,6 +39,24 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     )
     weighted = zip(corpus.sources.items(), weights, strict=True)
     return dataclasses.replace(corpus, sources={name: dataclasses.replace(s, weight=w) for (name, s), w in weighted})
+
+
+def gives_corpus(config: DataConfig, tokenizer: Tokenizer, fingerprint: str) -> bool:
+    try:
+        return _open(config, tokenizer).fingerprint == fingerprint
+    except UserError:
+        return False
+
+
+def _open(config: DataConfig, tokenizer: Tokenizer | None) -> Corpus:
+    meter, sources = Meter(), config.sources()
+    folders = {name: folder for name, source in sources.items() if (folder := _prepared_folder(source, meter))}
+    if not folders:
+        return Recipe(sources, config, tokenizer, meter).open()
+    if config.is_mixture:
+        return mix_prepared(folders, config, tokenizer, meter)
+    corpus = read_corpus(folders[UNNAMED], tokenizer)
+    return corpus if all(corpus.reports.values()) else kept_apart(corpus, config, meter)  # Format 1 has no report.
 
 
 def prepare_corpus(config: DataConfig, out: str | None = None, on_progress: OnProgress | None = None) -> Corpus:
@@ -76,7 +89,8 @@ def _prepare(config: DataConfig, out: str | None, meter: Meter) -> Corpus:
     try:
         build_once(folder, recipe.write)
     except OSError as error:
-        remedy = "Free some space, or choose another --out."
+        is_full = error.errno in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or choose another --out." if is_full else "Choose another --out."
         raise UserError(f"Cannot write {folder}: {error.strerror or error}. {remedy}") from error
     require(read_manifest(folder).get("recipe") == recipe.key, other)
     return recipe.open(folder)
@@ -97,11 +111,13 @@ def _write_unsplit(config: DataConfig, tokenizer: Tokenizer, scratch: Path) -> S
                 _copy(read_corpus(folder, tokenizer), writer)
                 continue
             selection = Selection(source, meter, split=False)
-            say({UNNAMED: {"left_out": selection.report()["left_out"]}})
             files = selection.inputs["train"]
             require_text(files, ", ".join(source.paths))
             meter.start("Tokenizing", sum(each.size for each in files))
-            encode((("all", passage) for each in files for passage in read(each, meter)), tokenizer, {"all": writer})
+            counts: collections.Counter[str] = collections.Counter()
+            passages = (("all", passage) for each in files for passage in read(each, meter, counts))
+            encode(passages, tokenizer, {"all": writer})
+            say({UNNAMED: selection.report() | dict(counts)})
         sizes = writer.finish()
         require(sizes["tokens"], f"The tokenizer finds no tokens in {', '.join(config.paths)}. Give it other text.")
         stream = np.memmap(file, writer.dtype, "r", writer.offset)

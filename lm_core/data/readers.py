@@ -1,6 +1,7 @@
 """From a file to its documents, with one reader per format. None holds more than one record."""
 
 import collections
+import contextlib
 import json
 import re
 import unicodedata
@@ -12,7 +13,6 @@ from lm_core.data.builtin import BUILTIN
 from lm_core.data.fields import NoField, texts_in
 from lm_core.data.files import File
 from lm_core.data.streams import blocks, error_at, lines, surrogate_in, too_long
-from lm_core.data.streams import place as place
 from lm_core.data.tables import Records, read_csv, read_parquet
 from lm_core.errors import UserError
 from lm_core.storage.meter import QUIET, Meter
@@ -22,7 +22,8 @@ END_MARKER = "<|endoftext|>"
 SEPARATED = "separated"
 """The format of a passage from a text file with separators. Unlike running text, its document really ends."""
 
-_MARKER_LINE = re.compile(rf"^[ \t]*{re.escape(END_MARKER)}[ \t]*$", re.MULTILINE)
+_MARKER_LINE = re.compile(rf"(^[ \t]*)?{re.escape(END_MARKER)}[ \t]*$", re.MULTILINE)
+_ESCAPE = re.compile(r"\\([nrtfv0]|x[0-9a-fA-F]{2})")
 _MARGIN = 256
 """Characters at the end of a block that wait for the next, since a separator may lie across the two."""
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff,\[\]]*")
@@ -71,9 +72,15 @@ def lacks_field(file: File) -> bool:
     return False
 
 
+def is_array_of_strings(file: File) -> bool:
+    with contextlib.suppress(UserError):
+        return file.format == "jsonl" and isinstance(next(_json_values(file, QUIET), (0, None))[1], str)
+    return False
+
+
 def _running_text(file: File, meter: Meter) -> Iterator[Passage]:
     """One document, or several between separators, which take the line breaks beside them along."""
-    literal = END_MARKER if file.separator is None else file.separator.replace(r"\n", "\n").replace(r"\t", "\t")
+    literal = END_MARKER if file.separator is None else _unescaped(file.separator)
     separator = _MARKER_LINE if file.separator is None else re.compile(re.escape(literal))
     margin = _MARGIN + len(literal)
     text, start, line, is_begun = "", 0, 1, False
@@ -102,6 +109,11 @@ def _running_text(file: File, meter: Meter) -> Iterator[Passage]:
             start, line, is_begun = stop, line + text.count("\n", start, stop), True
         if start:  # One character stays, to tell whether the next begins a line.
             text, start = text[start - 1 :], 1
+
+
+def _unescaped(separator: str) -> str:
+    """Its line ends become what a file's become when it is read."""
+    return re.sub("\r\n?", "\n", _ESCAPE.sub(lambda match: match[0].encode().decode("unicode_escape"), separator))
 
 
 def _json(file: File, meter: Meter) -> Records:

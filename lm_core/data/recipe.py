@@ -14,7 +14,7 @@ from lm_core.data.config import DataConfig
 from lm_core.data.encode import encode
 from lm_core.data.files import File, content_hash, stamps
 from lm_core.data.leaks import Leaks, Passages
-from lm_core.data.readers import read
+from lm_core.data.readers import SEPARATED, read
 from lm_core.data.report import Report, percent
 from lm_core.data.selection import Selection
 from lm_core.data.splits import Splitter
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 KEPT_BY_SETTING = "Without data.keep_leaks it is cut."
 ANNOUNCED_BYTES = 10_000_000
 LARGEST_CUT = 0.95
-"""Where a larger share of the validation text leaked, what is left is scraps, and no sample of the corpus."""
+"""Where a larger share of a held-out split leaked, what is left is scraps, and no sample of the corpus."""
 
 
 class Recipe:
@@ -104,6 +104,7 @@ class Recipe:
         for name, inputs in self.sources.items():
             for split, files in inputs.items():
                 require_text(files, self.labels[name] if split == "train" else files[0].path)
+        _require_separators(self.files)
         splitter = Splitter(self.sources, self.config, self.meter)
         self.meter.start("Learning the vocabulary", size)
         tokenizer = self.tokenizer or learn_tokenizer(splitter, self.config)
@@ -133,16 +134,26 @@ class Recipe:
             if leaked and size >= report["leaks"][split]["bytes"]:
                 share = size / source["splits"][split]["bytes"]
                 report["leaks"][split] |= {"bytes": size, "share": share, "items": (leaked, items)}
-        require_validation_left(report, self.labels[name])
+        require_text_left(report, self.labels[name])
         for split in SPLITS[:2]:
-            require(split in source["splits"], self._too_small(name, split))
+            require(split in source["splits"], self._too_small(name, split, report.get("blank", 0)))
         return source
 
-    def _too_small(self, name: str, split: str) -> str:
-        if len(self.sources[name]) > 1 and (split == "train" or split in self.sources[name]):
-            return f"{self.labels[name]} leaves nothing for {split}: all of it is held out elsewhere. Use other text."
+    def _too_small(self, name: str, split: str, blank: int) -> str:
+        if split in self.sources[name] and split != "train":
+            return (
+                f"Every validation document of {self.labels[name]} is also in a test file, which leaves nothing to "
+                "validate on. Give only the training files as data.path and the test files as data.test_path, so that "
+                "a share of the training files validates. Or give other text as data.validation_path."
+            )
+        if split == "train" and len(self.sources[name]) > 1:
+            return (
+                f"{self.labels[name]} leaves nothing for train: all of it is held out elsewhere. Give other held-out "
+                "files, or give none and set data.pool_splits."
+            )
+        skipped = f" The text of {blank:,} records is blank or null." if blank else ""
         return (
-            f"{self.labels[name]} is too small to split: nothing falls to {split}. Add text, "
+            f"{self.labels[name]} is too small to split: nothing falls to {split}.{skipped} Add text, "
             f"{'lower' if split == 'train' else 'raise'} data.validation_fraction, or give a data.validation_path."
         )
 
@@ -153,7 +164,7 @@ def searching(sources: dict[str, Passages], size: int, folder: Path) -> Iterator
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         leaks = Leaks(sources, size, Path(scratch))
         yield leaks
-        del leaks.is_shared  # A network file system cannot delete a file that is still mapped.
+        del leaks.marks  # A network file system cannot delete a file that is still mapped.
 
 
 def write_source(
@@ -172,18 +183,31 @@ def write_source(
             np.save(inner_ends_path(split_path(folder, name, split)), np.asarray(writer.inner_ends, "<i8"))
     for split in writers.keys() - filled.keys():
         split_path(folder, name, split).unlink()
-    found = {split: {"bytes": leaked, "share": leaked / size} for split, (leaked, size) in tally.items() if size}
+    found = {
+        split: {"bytes": leaked, "share": leaked / size} | ({"templates": templates / skeleton} if templates else {})
+        for split, (leaked, size, templates, skeleton) in tally.items()
+        if size
+    }
     return source | {"report": {"leaks": {s: found[s] for s in SPLITS if s in found}, "leaks_kept_by": kept_by}}
 
 
-def require_validation_left(report: Report, label: str) -> None:
-    leak = report["leaks"].get("validation", {"share": 0})
-    require(
-        report["leaks_kept_by"] or leak["share"] <= LARGEST_CUT,
-        f"{percent(leak['share'])} of the validation text of {label} also occurs in the training split, which leaves "
-        "nothing to validate on. Remove the copies, or give other text as data.validation_path. To score on text that "
-        "was trained on, set data.keep_leaks.",
-    )
+def require_text_left(report: Report, label: str) -> None:
+    for split, leak in report["leaks"].items():
+        require(
+            report["leaks_kept_by"] or leak["share"] <= LARGEST_CUT,
+            f"{percent(leak['share'])} of the {split} text of {label} also occurs in the training split, which leaves "
+            f"too little to score. Remove the copies, or give other text as data.{split}_path. To score on text that "
+            "was trained on, set data.keep_leaks.",
+        )
+
+
+def _require_separators(files: list[File]) -> None:
+    for separator in {file.separator for file in files if file.format == "text" and file.separator}:
+        passages = (passage for file in files if file.separator == separator for passage in read(file, QUIET))
+        require(
+            any(passage.file.format == SEPARATED for passage in passages),
+            f"The separator '{separator}' is in none of the text files. Correct data.separator, or leave it out.",
+        )
 
 
 def require_text(files: list[File], label: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lm_core.data.config import UNNAMED
 from lm_core.data.coverage import describe_lost
+from lm_core.data.leaks import GRAM
 from lm_core.data.store import Corpus
 
 log = logging.getLogger(__name__)
@@ -38,10 +39,10 @@ def say_all(corpus: Corpus) -> None:
         log.warning("%s", line)
 
 
-def say(reports: Mapping[str, Report], *, flattering_only: bool = False) -> None:
-    """Logs each source's report, or only what in it flatters a score."""
+def say(reports: Mapping[str, Report], *, leaks_only: bool = False) -> None:
+    """Logs each source's report, or only what it says of leaks."""
     for name, report in reports.items():
-        lines = [] if flattering_only else [*_files(report), *_cuts(report)]
+        lines = [*([] if leaks_only else _files(report)), *_cuts(report)]
         for level, line in [*lines, *((logging.WARNING, line) for line in _flattering(report))]:
             log.log(level, "%s", line if name == UNNAMED else f"{name}: {line}")
 
@@ -64,18 +65,21 @@ def _files(report: Report) -> list[tuple[int, str]]:
 
 
 def _cuts(report: Report) -> Iterator[tuple[int, str]]:
-    if shares := _shares(report.get("leaks", {})):
+    leaks = report.get("leaks", {})
+    if templates := [f"{percent(v['templates'])} of the {k} text" for k, v in leaks.items() if "templates" in v]:
+        yield logging.INFO, f"Templates, which recur throughout the corpus, are scored: {' and '.join(templates)}."
+    if shares := _shares(leaks):
         if not report["leaks_kept_by"]:
             yield logging.WARNING, f"Leaked: {shares} also occurs in the training split. It is cut, and not scored."
     elif "leaks" in report:
-        yield logging.INFO, "Leaked: 0% of the held-out text also occurs in the training split."
+        yield logging.INFO, f"Leaked: 0% of the held-out text, in a search for passages of {GRAM} characters or more."
 
 
 def _flattering(report: Report) -> Iterator[str]:
     if not report:
         yield (
-            "This corpus has format 1, so it was not searched for held-out text that also trains. "
-            "For a new run, prepare its text again."
+            "This corpus has format 1, and was not searched for held-out text that also trains. "
+            "A new run with data.revision=2 searches it."
         )
     if report.get("leaks_kept_by") and (shares := _shares(report["leaks"])):
         yield f"Leaked: {shares} also occurs in the training split, which flatters the score. {report['leaks_kept_by']}"

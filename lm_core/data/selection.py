@@ -10,7 +10,7 @@ from lm_core.data import naming
 from lm_core.data.builtin import BUILTIN
 from lm_core.data.config import DataConfig
 from lm_core.data.files import File, describe, extension, unreadable
-from lm_core.data.readers import lacks_field
+from lm_core.data.probing import SMALL, is_binary, is_metadata, is_records, kind_of, require_as_named
 from lm_core.data.report import listed, summary
 from lm_core.data.store import SPLITS, is_prepared, is_versioned
 from lm_core.errors import UserError, require, suggest
@@ -22,10 +22,12 @@ from lm_core.storage.remote import localise
 Inputs = dict[str, list[File]]
 """A source's files. Those under "train" are shared out; any under "validation" and "test" are that split."""
 
-SMALL = 10_000
-"""Bytes. So little text beside more of records is taken to describe them."""
 PROBED = 1_000_000
 """Bytes. A smaller table or JSON file without the field may be metadata. In a larger one, that is an error."""
+NOTES = 100_000
+"""Bytes of READMEs and licences that may come with records, however few those are."""
+TINY = 5000
+"""Bytes. A smaller file with a split's name, beside much more text, may have that name by chance."""
 
 
 class Selection:
@@ -38,26 +40,46 @@ class Selection:
         self.roots: list[str] = []
         self.origins: dict[str, str] = {}
         """Where each file came from. A copy in the cache has lost the names of the folders above it."""
+        self.cards: list[str] = []
         files = self._find(config.paths)
+        names = self._name_splits(files) if config.revision > 1 else {}
+        if names:
+            files = self._without_metadata(files, names)
         given = {"validation": config.validation_path, "test": config.test_path}
         self.inputs: Inputs = {"train": files} | {name: self._find([path]) for name, path in given.items() if path}
-        if split and config.revision > 1 and not config.pool_splits:
-            self._honour_names()
+        if config.revision > 1:
+            require_as_named(
+                [file for each in self.inputs.values() for file in each if kind_of(file) == "data"], config
+            )
+        if split and names and not config.pool_splits:
+            self._honour(names)
 
     def report(self) -> dict[str, Any]:
         root = self.roots[0] if len(set(self.roots)) == 1 else None
         read = {split: summary(_sizes(files), root) for split, files in self.inputs.items()}
         return {"read": read, "left_out": {why: summary(sizes, root) for why, sizes in self.left_out.items()}}
 
-    def _honour_names(self) -> None:
+    def _name_splits(self, files: list[File]) -> dict[File, str]:
+        """Empty unless the files fall into several splits. Those with no name would train."""
+        files = [file for file in files if file.format != "builtin"]
+        named = naming.own_splits({self.origins[file.path]: (kind_of(file), file.size) for file in files})
+        declared = {path: split for card in self.cards for path, split in naming.declared_splits(card).items()}
+        splits = {f: declared.get(os.path.abspath(f.path)) or named.get(self.origins[f.path]) for f in files}
+        found = {split or "train" for file, split in splits.items() if split or kind_of(file) != "note"}
+        return {file: split for file, split in splits.items() if split} if len(found) > 1 else {}
+
+    def _without_metadata(self, files: list[File], names: dict[File, str]) -> list[File]:
+        """Such as sample_submission.csv, and test_labels.csv beside test.csv. A shard without the field is an error."""
+        unnamed = [file for file in files if file not in names or "label" in os.path.basename(file.path).lower()]
+        lacking = {file for file in unnamed if file.path not in self.config.paths and is_metadata(file)}
+        return self._without(files, f"no field {self.config.field!r}", lacking.__contains__)
+
+    def _honour(self, names: dict[File, str]) -> None:
         files, given = self.inputs["train"], self.inputs.keys() - {"train"}
         taken = {os.path.abspath(file.path) for split in given for file in self.inputs[split]}
-        names = naming.own_splits([self.origins[file.path] for file in files if file.format != "builtin"])
-        if not names:
-            return
         self.inputs["train"] = []
         for file in files:
-            split = names.get(self.origins[file.path], "train")
+            split = names.get(file, "train")
             if os.path.abspath(file.path) in taken:
                 continue
             if split in given:
@@ -65,6 +87,19 @@ class Selection:
             else:
                 self.inputs.setdefault(split, []).append(file)
         self.inputs = {split: self.inputs[split] for split in SPLITS if split in self.inputs}
+        require(
+            any(kind_of(file) != "note" for file in self.inputs["train"]),
+            f"By their names, the files of {', '.join(self.config.paths)} are all held out: "
+            f"{listed(summary(_sizes(names), None))}. Add training files, or set data.pool_splits to train on these.",
+        )
+        smallest = min(TINY, _size(self.inputs["train"]) / (1000 if "train" in names.values() else 20))
+        for split, held_out in self.inputs.items():
+            if split not in {"train", *given} and _size(held_out) < smallest:
+                raise UserError(
+                    f"By its name, {listed(summary(_sizes(held_out), None))} is the {split} split, but it is tiny "
+                    f"beside the training text. If it is no split, set data.pool_splits. If it is, give it as "
+                    f"data.{split}_path."
+                )
 
     def _find(self, paths: Iterable[str]) -> list[File]:
         """In the order of `paths`, and within a folder or a glob by name."""
@@ -90,6 +125,7 @@ class Selection:
         matches = [path] if os.path.exists(path) else self._glob(path)
         require(matches, f"Cannot read {path}: no such file or folder. Check the path.")
         names = sorted({name for match in matches for name in self._walk(match, set())})
+        self.cards += [name for name in names if os.path.basename(name) == "README.md"]
         files = [describe(name, self.config) for name in names]
         files = self._choose(files, path) if self.config.revision > 1 else self._choose_as_revision_1(files)
         require(files, f"{path} holds no files to read. Check the path.")
@@ -123,7 +159,7 @@ class Selection:
     def _choose(self, files: list[File], path: str) -> list[File]:
         include = self.config.include
         archives = [file for file in files if extension(file.path) in naming.ARCHIVES]
-        files = self._without(files, "not text", _is_binary)
+        files = self._without(files, "not text", is_binary)
         require(
             include != "auto" or _size(archives) <= _size(files),
             f"Most of {path} is in archives, which are not read: {listed(summary(_sizes(archives), self.roots[-1]))}. "
@@ -131,33 +167,38 @@ class Selection:
         )
         files = self._without(files, "empty", lambda file: not file.size)
         if include == "text":
-            return self._without(files, "data.include=text", _is_records)
+            return self._without(files, "data.include=text", is_records)
         if include == "records":
-            files = self._without(files, "data.include=records", lambda file: not _is_records(file))
+            files = self._without(files, "data.include=records", lambda file: not is_records(file))
         main = _commonest_extension(files)
         files = self._without(
             files,
             f"no field {self.config.field!r}",
-            lambda file: (
-                _is_records(file) and extension(file.path) != main and file.size < PROBED and lacks_field(file)
-            ),
+            lambda file: extension(file.path) != main and file.size < PROBED and is_metadata(file),
         )
         if include == "all":
             return files
-        if any(map(_is_records, files)):
+        if any(is_records(file) and kind_of(file) != "note" for file in files):
             return self._beside_records(files, path)
-        data = {file for file in files if not _is_note_or_script(file) and extension(file.path) not in naming.CODE}
-        if naming.own_splits([file.path for file in data]) and _size(files) - _size(data) < max(_size(data), SMALL):
-            return self._without(files, "notes or scripts", lambda file: file not in data)
-        return files
+        # Where notes and code are much of the text, as in a repository, they are part of it.
+        pages = main if main in naming.MARKUP else None  # Among a manual's pages, README.md is one more.
+        others = {file for file in files if kind_of(file) in ("note", "code") and extension(file.path) != pages}
+        size = _size(files) - _size(others)
+        code = _size(file for file in others if kind_of(file) == "code")
+        is_little = code <= max(size / 10, min(size / 2, SMALL)) and _size(others) <= size
+        return self._without(files, "notes or scripts", others.__contains__) if is_little else files
 
     def _beside_records(self, files: list[File], path: str) -> list[File]:
-        files = self._without(files, "notes or scripts", _is_note_or_script)
-        records, texts = [file for file in files if _is_records(file)], [f for f in files if not _is_records(f)]
-        others = {file for file in texts if ".txt" not in os.path.basename(file.path).lower()}
-        if not records:
-            return files
-        if _size(others) <= max(_size(records) / 10, min(_size(records), SMALL)):
+        notes = {file for file in files if kind_of(file) == "note"}
+        size = _size(file for file in files if is_records(file) and file not in notes)
+        if _size(notes) <= max(size, NOTES):
+            files = self._without(files, "notes or scripts", notes.__contains__)
+        records, texts = [file for file in files if is_records(file)], [f for f in files if not is_records(f)]
+        plain = {file for file in texts if extension(file.path) == ".txt" and file not in notes}
+        others, root = set(texts) - plain, self.roots[-1] or "."
+        if _size(others) <= max(size / 10, min(size, SMALL)):
+            if _size(plain) < min(size / 10, SMALL):
+                others |= {file for file in plain if not naming.has_split_word(os.path.relpath(file.path, root))}
             return self._without(files, "notes or scripts", others.__contains__)
         readings = {"text": texts, "records": records}
         lines = [
@@ -184,29 +225,6 @@ class Selection:
 
     def _leave(self, reason: str, path: str, size: int = 0) -> None:
         self.left_out.setdefault(reason, {})[path] = size
-
-
-def _is_binary(file: File) -> bool:
-    """By its extension, or where that says nothing, by a zero byte near its start, as git decides."""
-    ending = extension(file.path)
-    if ending in naming.NOT_TEXT:
-        return not file.path.endswith("brown.zip")
-    is_known = ending == ".txt" or ending in naming.CODE or ending in naming.MARKUP or file.has_records
-    if is_known or file.compression or "16" in file.encoding or "32" in file.encoding:
-        return False
-    with open(file.path, "rb") as stream:
-        return b"\0" in stream.read(1000)
-
-
-def _is_records(file: File) -> bool:
-    """`data.format=jsonl` does not make records of a script."""
-    ending = extension(file.path)
-    return file.has_records and ending not in naming.CODE and ending not in naming.MARKUP
-
-
-def _is_note_or_script(file: File) -> bool:
-    ending = extension(file.path)
-    return ending in naming.SCRIPTS or (naming.is_note(file.path) and ending not in (".jsonl", ".parquet"))
 
 
 def _commonest_extension(files: list[File]) -> str:

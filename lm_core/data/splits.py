@@ -167,16 +167,17 @@ class Splitter:
         if large := [key for key, length in lengths.items() if length > limit]:
             return large
         empty = {"train"} if "validation" in inputs else {"train", "validation"}
-        highest = 0
+        highest = count = 0
         for document in self._documents(files):
             empty.discard(self._by_hash(document.key))
             if not empty:
                 return []
             if document.key in lengths or document.length >= SHORTEST_CUT:
                 large.append(document.key)
-            highest = max(highest, document.key)
-        if not large and "validation" in empty and any(self.short_lengths.get(file) for file in files):
-            self.validates.add(highest)  # A few short stories in a text file stay whole, and one validates.
+            highest, count = max(highest, document.key), count + 1
+        is_enough = count * self.config.validation_fraction >= 1 or any(self.short_lengths.get(file) for file in files)
+        if not large and "validation" in empty and is_enough and self.config.revision > 1:
+            self.validates.add(highest)  # Short documents stay whole, and one validates in spite of the hash's luck.
         return large
 
     def _by_words(self, file: File) -> Iterator[tuple[str, Passage]]:

@@ -76,11 +76,20 @@ class Tokenizer:
     def unknown_id(self) -> int | None:
         """The token for text that is outside the vocabulary; None if no text can get it."""
         model = self.backend.model
-        if all(model.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256)):
+        unigram = json.loads(self.backend.to_str())["model"] if isinstance(model, models.Unigram) else {}
+        falls_back = unigram.get("byte_fallback") or getattr(model, "byte_fallback", False)
+        if falls_back and all(model.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256)):
             return None
-        if isinstance(model, models.Unigram):
-            return json.loads(self.backend.to_str())["model"]["unk_id"]
+        if unigram:
+            return unigram["unk_id"]
         return model.token_to_id(model.unk_token) if model.unk_token else None
+
+    @functools.cached_property
+    def stripping_ids(self) -> list[int]:
+        """The added tokens that swallow the white space beside them."""
+        added = self.backend.get_added_tokens_decoder().items()
+        matched = ((id_, token) for id_, token in added if not (token.special and self.split_special_tokens))
+        return [id_ for id_, token in matched if token.lstrip or token.rstrip]
 
     @functools.cached_property
     def vocab_size(self) -> int:

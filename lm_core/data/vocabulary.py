@@ -1,5 +1,6 @@
 """The tokenizer that `data.tokenizer` names: learned from the corpus, read from a file, or fetched from the hub."""
 
+import difflib
 import heapq
 import os
 import random
@@ -27,6 +28,8 @@ def fixed_tokenizer(name: str) -> Tokenizer | None:
     path = epath.Path(os.path.expanduser(name))
     if path.exists():
         return Tokenizer.load(path) if path.is_dir() else Tokenizer.load(path.parent, path.name)
+    is_slip = difflib.get_close_matches(name.lower(), LEARNED_TOKENIZERS, cutoff=0.85)
+    require(not is_slip, f"There is no tokenizer {name!r}. {suggest(name.lower(), LEARNED_TOKENIZERS)}")
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix != ".json"
     require(is_hub_id, f"There is no tokenizer at {name}. Check the path.")
     return Tokenizer.load(_download(name))

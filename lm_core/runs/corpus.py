@@ -12,7 +12,7 @@ def run_corpus(run: Run | None) -> Corpus:
     if run is None:
         raise UserError("A Hugging Face model has no splits. Pass the text to score as --data=PATH.")
     if corpus := find_cached(run.corpus_fingerprint):
-        say(corpus.reports, flattering_only=True)
+        say(corpus.reports, leaks_only=True)
         return corpus
     try:
         corpus = open_corpus(run.config.data, run.tokenizer)

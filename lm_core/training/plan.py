@@ -31,7 +31,7 @@ from lm_core.runs.folder import Run, read_metrics, read_record, read_run, requir
 from lm_core.storage.paths import is_bucket
 from lm_core.training.learning import require_learning
 from lm_core.training.parent import Branch, Load, WarmStart, open_parent
-from lm_core.training.resuming import continue_config, reopen_corpus
+from lm_core.training.resuming import continue_config, inherit_revision, reopen_corpus
 from lm_core.training.state import abstract_state, initial_state, training_mesh
 
 SHARED_FOLDER = "Every host must see the same run folder. Pass a --workdir on a shared file system or in gs://."
@@ -100,6 +100,9 @@ def make_plan(
             require_fit(config)
 
     parent = None if run else open_parent(config, load)
+    if parent:
+        with hosts.together():
+            config = inherit_revision(config)
     if isinstance(parent, Branch):
         config = parent.continued(config)
     with hosts.together():

@@ -8,11 +8,12 @@ from collections.abc import Iterable
 
 from lm_core.config import Config
 from lm_core.data.config import LEARNED_TOKENIZERS, PATH_SETTINGS, DataConfig
-from lm_core.data.prepare import open_corpus
+from lm_core.data.prepare import gives_corpus, open_corpus
 from lm_core.data.store import Corpus
 from lm_core.errors import UserError, require
-from lm_core.runs.folder import Run, count_tokens, read_record
+from lm_core.runs.folder import Run, count_tokens, is_run, read_record, read_run
 from lm_core.settings import flatten_settings
+from lm_core.storage.files import as_folder
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,20 @@ def reopen_corpus(run: Run, config: Config) -> Corpus:
         sizes = f"{run.tokenizer.vocab_size} -> {corpus.tokenizer.vocab_size}"
         lines.append(f"  the tokenizer: other tokens or other ids, in a vocabulary of {sizes}")
     raise _refusal(run, "data", lines)
+
+
+def inherit_revision(config: Config) -> Config:
+    """A child on its parent's data keeps the parent's splits. New ones would hold out text that it has trained on."""
+    if not config.init_from or not is_run(folder := as_folder(config.init_from)):
+        return config
+    parent = read_run(folder)
+    data = dataclasses.replace(config.data, revision=parent.config.data.revision)
+    if data.revision >= config.data.revision:
+        return config
+    if data.paths != parent.config.data.paths and not gives_corpus(data, parent.tokenizer, parent.corpus_fingerprint):
+        return config
+    log.info("This is the parent's data, so the run keeps the parent's splits: data.revision=%d.", data.revision)
+    return dataclasses.replace(config, data=data)
 
 
 def rate_at(config: Config, step: int) -> float:
