@@ -8,7 +8,7 @@ import flax.linen as nn
 import numpy as np
 
 from lm_core.errors import require
-from lm_core.model import ModelConfig, Variables
+from lm_core.model import Declared, ModelConfig, Variables
 from lm_core.settings import Settings
 from lm_core.statistics import Statistics
 from moe_lm.attention.interface import Attention
@@ -72,6 +72,11 @@ class TransformerConfig(Sizes):
     def layers(self) -> tuple[Self, ...]:
         """Each layer's own config."""
         return _layers(self) if self.overrides else (self,) * self.num_layers
+
+    @property
+    def declared(self) -> Declared:
+        """Variables do not depend on the kernel, and an accelerator's is not traced before it has been checked."""
+        return super().declared if self.kernel == "cpu" else replace(self, kernel="cpu").declared
 
     def build(self) -> nn.Module:
         parts = (Parts(layer, layer.block, layer.attention, layer.router, layer.expert) for layer in self.layers)

@@ -86,6 +86,7 @@ def is_refused(result, *words):
     return all(word in result[2] for word in words)
 
 
+@pytest.mark.slow
 def test_another_activation(after, moe_run, text_file, tmp_path):
     octavo.train(moe_config(text_file), tmp_path / "stopped", observer=StopAt(5))
     first, exported = moe_run.run.folder, octavo.export(moe_run, tmp_path / "exported")

@@ -58,6 +58,7 @@ def test_a_routers_state_and_a_shared_expert_survive_a_resume(text_file, tmp_pat
     assert whole["state"]["layer_0"]["experts"]["router"]["bias"].any()
 
 
+@pytest.mark.slow
 def test_the_guides_router_trains_from_its_own_file_which_opening_the_run_needs(command, text_file, tmp_path):
     example = f"--config={ROOT}/examples/noisy_router.py"
     small = ["--config.model.num_layers=1", "--config.optimizer.name=adamw", "--config.data.tokenizer=char"]

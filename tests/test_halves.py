@@ -57,6 +57,7 @@ def train_others_in_halves(text_file, names_file, parent, folder):
         assert_close(octavo.train(config, folder / name).variables, whole.variables, 1e-3)
 
 
+@pytest.mark.slow
 def test_an_mlp_and_a_child_with_microbatches_train_in_halves(text_file, names_file, moe_run, tmp_path):
     on_devices(UNCHOSEN, train_others_in_halves, text_file, names_file, str(moe_run.run.folder), tmp_path)
 

@@ -150,6 +150,7 @@ def what_travels():
     assert tokens_gathered(collectives) == {(2 * LENGTH, 32), (2 * LENGTH, 2)}
 
 
+@pytest.mark.slow
 def test_experts_stay_on_their_devices_and_fsdp_gathers_weights_not_tokens(capfd):
     on_devices(8, what_travels)
     assert "rematerialization" not in capfd.readouterr().err
@@ -163,6 +164,7 @@ def score_and_sample(folder):
     return share, loss, model.sample("ba", max_tokens=8, temperature=0).samples
 
 
+@pytest.mark.slow
 def test_eval_and_sample_split_the_weights_on_an_awkward_number_of_devices(moe_run):
     _, expected_loss, expected_samples = score_and_sample(moe_run.run.folder)
     share, loss, samples = on_devices(6, score_and_sample, str(moe_run.run.folder))

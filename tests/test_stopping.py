@@ -73,6 +73,7 @@ def train_and_die_saving_step_20(config, folder):
     octavo.train(config, folder)
 
 
+@pytest.mark.slow
 def test_a_kill_while_step_20_is_saved_resumes_from_10_and_then_saves_20(mlp_run, names_file, tmp_path):
     folder = as_folder(tmp_path)
     with running(train_and_die_saving_step_20, mlp_config(names_file), folder) as process:
@@ -100,12 +101,12 @@ def test_a_signal_saves_and_exits_and_frees_the_folder(command, names_file, tmp_
 
 
 def train_with_an_endless_compilation(config_file, folder):
-    def rehearse(*_):
+    def warm_up(*_):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # As deaf as native code.
         (folder / "compiling").touch()
         time.sleep(3600)
 
-    reports.Reports.rehearse = rehearse
+    reports.Reports.warm_up = warm_up
     train_command(config_file, folder)
 
 

@@ -67,6 +67,7 @@ def started(errors):
     return [line.split()[-1] for line in errors.splitlines() if line.startswith("[")]
 
 
+@pytest.mark.slow
 def test_two_workers_one_of_them_killed_run_each_trial_once(command, sweep_file, mlp_run, names_file, tmp_path):
     folder, names = tmp_path / "runs", [f"learning_rate={r},seed={s}" for r in (0.03, 0.001) for s in (0, 1)]
     arguments = ["sweep", f"--sweep={sweep_file}", f"--workdir={folder}"]

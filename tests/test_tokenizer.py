@@ -125,8 +125,9 @@ def test_a_llama_tokenizer_marks_spaces_as_transformers_does(settings, model_typ
 
 
 def test_saved_dropout_is_ignored(tmp_path):
-    backend = llama_like()
-    expected = backend.encode(TEXT, add_special_tokens=False).ids
+    plain = llama_like()
+    expected = plain.encode(TEXT, add_special_tokens=False).ids
+    backend = tokenizers.Tokenizer.from_str(plain.to_str())  # The first has cached its words' pieces.
     backend.model.dropout = 0.5
     assert backend.encode(TEXT, add_special_tokens=False).ids != expected
     saved(tmp_path, backend).save(tmp_path)
