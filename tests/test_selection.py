@@ -218,6 +218,12 @@ def test_a_separator_takes_escapes_and_must_occur(tmp_path):
         corpus_at(tmp_path, separator="###")
 
 
+def test_records_that_all_hash_to_training_still_give_one_to_validate_on(tmp_path):
+    unlucky = documents(corpus_at(write(tmp_path / "a.jsonl", json_lines(SENTENCES))))["train"]
+    found = documents(corpus_at(write(tmp_path / "a.jsonl", json_lines(unlucky))))
+    assert (len(found["train"]), len(found["validation"])) == (len(unlucky) - 1, 1)
+
+
 def test_whoever_asks_for_such_files_alone_gets_them(tmp_path):
     write(tmp_path / "a.svg", prose(2000))
     write(tmp_path / "b.txt", "OTHER")
