@@ -15,6 +15,7 @@ from tests.helpers import ROOT
 from tests.shrink import shrink_config_files
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if blocks(page)]
+PAGES.append(ROOT / "tests/stored/blocks-3256f15.md")
 NOT_COPIED = shutil.ignore_patterns(".*", "*.png")
 SOURCES = ["benchmarks", "configs", "docs", "examples", "lm_core", "mlp_lm", "moe_lm", "octavo", "studies", "tests"]
 FILES = [

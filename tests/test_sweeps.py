@@ -227,3 +227,8 @@ def sweep_in_bucket(names_file):
 
 def test_workers_share_a_bucket(names_file):
     assert with_bucket(sweep_in_bucket, names_file) == ([["finished", "not started"], ["finished"] * 2], [[0, 1]])
+
+
+def test_a_workdir_that_cannot_be_written_is_a_mistake_and_no_failed_trial(command, names_file):
+    status, _, errors = command("sweep", "--config=mlp", "--grid", "seed=0", f"--workdir={names_file}/sweep")
+    assert (status, "Cannot write" in errors) == (2, True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from lm_core.config import Config
 from lm_core.errors import Diverged, UserError, require
 from lm_core.inference.tasks import read_tasks
 from lm_core.runs.folder import is_run
-from lm_core.storage.files import as_folder
-from lm_core.storage.paths import PathLike
+from lm_core.storage.files import as_folder, explaining_write_errors
+from lm_core.storage.paths import PathLike, is_bucket
 from lm_core.training.observer import Observer
 from octavo.config_files import load_config, read_from_file
 from octavo.loading import load
@@ -57,6 +58,9 @@ def sweep(
     folder = as_folder(workdir or "")
     require(not is_run(folder), f"{folder} is a run. A sweep needs a folder of its own: pass another --workdir.")
 
+    if not dry_run and not is_bucket(folder):
+        with explaining_write_errors(folder):
+            tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
     config = keep_revision(config, folder)
     space, evaluation = Space(config, over), Evaluation(over.test, read_tasks(over.tasks), over.skip_unknown)
     runner = _Runner(folder, evaluation, observer or Observer())
