@@ -118,5 +118,5 @@ def test_a_tokenizer_may_be_a_hub_id(tmp_path, monkeypatch):
     assert corpus_of(tmp_path / "a.txt", "\n".join(WORDS), tokenizer="someone/model").tokenizer.vocab_size == 300
     with pytest.raises(UserError, match="404"):
         corpus_of(tmp_path / "a.txt", "\n".join(WORDS), tokenizer="other/model")
-    with pytest.raises(UserError, match="no tokenizer 'chars'. Did you mean 'char'"):
+    with pytest.raises(UserError, match=r"no tokenizer 'chars'. Did you mean 'char'"):
         corpus_of(tmp_path / "a.txt", "\n".join(WORDS), tokenizer="chars")
