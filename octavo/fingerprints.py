@@ -6,6 +6,7 @@
 import ast
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import json
 import subprocess
@@ -20,9 +21,11 @@ from lm_core.backend.caches import forget_traces
 from lm_core.config import Config
 from lm_core.runs.code import Code, digest
 from lm_core.settings import OWN, PACKAGES, Settings
+from lm_core.storage.cache import recall, remember
 from octavo.own_code import describe_code, is_octavos, patches
 
 ROOT, STOCK = Path(__file__).parents[1], Path(__file__).with_name("stock.json")
+_THIS_FILE = Path(__file__).read_bytes()
 PLUMBING = ("lm_core.data.", "lm_core.storage.", "lm_core.errors", "lm_core.settings", "lm_core.backend.hosts")
 """No number depends on these, apart from the corpus, which has a fingerprint of its own."""
 ALWAYS = (
@@ -110,7 +113,7 @@ def _digest_files(modules: Iterable[str]) -> dict[str, str]:
             spec = getattr(sys.modules.get(module), "__spec__", None)
             if module not in _sources or _sources[module][0] is not spec:  # It was imported late, or reloaded.
                 _sources[module] = _read(module)
-            digests[module], imported = _parse(
+            digests[module], imported = _parse_once(
                 _sources[module][1], _path(module).parent.relative_to(ROOT).as_posix().replace("/", ".")
             )
             left += [name for name in imported if not name.startswith(PLUMBING)]
@@ -118,6 +121,14 @@ def _digest_files(modules: Iterable[str]) -> dict[str, str]:
 
 
 @functools.cache
+def _parse_once(source: bytes, package: str) -> tuple[str, list[str]]:
+    """Parsing all the files would add a fifth of a second to every command."""
+    key = [hashlib.sha256(_THIS_FILE + source).hexdigest(), package]
+    if (parsed := recall("sources", key)) is None:
+        remember("sources", key, parsed := _parse(source, package))
+    return parsed[0], parsed[1]
+
+
 def _parse(source: bytes, package: str) -> tuple[str, list[str]]:
     """A digest of the syntax tree, the same in every version of Python, and Octavo's modules among its imports."""
     imported: list[str] = []
