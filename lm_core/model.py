@@ -1,6 +1,7 @@
 """The one interface between a model and the code that trains, scores and samples it."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -198,10 +199,14 @@ class ModelConfig(Settings, abc.ABC):
         key: PRNGKeyArray | None = None,
         mutable: Sequence[str] = (),
     ) -> tuple[Output, Variables]:
-        """The output with all that the layers recorded, and the new values of the `mutable` collections."""
-        with nn.intercept_methods(track_modules):
+        """The output with all that the layers recorded, and the new values of the `mutable` collections.
+
+        Nothing is recorded while decoding.
+        """
+        recorded = () if mode.decode_length else RECORDED
+        with nn.intercept_methods(track_modules) if recorded else contextlib.nullcontext():
             output, updated = self.build().apply(
-                variables, inputs, mode, rngs=key, mutable=[*RECORDED, "calls", *mutable]
+                variables, inputs, mode, rngs=key, mutable=[*recorded, "calls", *mutable]
             )
         require(isinstance(output, Output), f"{type(self).__name__}'s module must return an lm_core.model.Output.")
         losses, statistics, sown = (updated.get(name, {}) for name in RECORDED)

@@ -99,7 +99,7 @@ def _pick(
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(job.seed), sample), cursor.drawn)
         row = row[:vocab_size]  # Ids past the tokenizer's are padding.
         # A model may rule tokens out with minus infinity, as long as one is left.
-        is_usable = (row < jnp.inf).all() & (row > -jnp.inf).any()
+        is_usable = jnp.isfinite(row.max())
         return jnp.where(is_usable, draw(row, key, job.rule), NOT_FINITE)
 
     last = cursor.inputs

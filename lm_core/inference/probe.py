@@ -68,6 +68,11 @@ def difference(before: list[float], after: list[float]) -> float:
     return error if error > TOLERANCE * max(1, float(np.std(before))) else 0.0
 
 
+def is_probed_as_scored(model: Trained) -> bool:
+    """Whether the probe needs no program of its own."""
+    return model.config.dtype == "float32" and jax.default_backend() == "cpu"
+
+
 def _float32_losses(model: Trained, read: Read, count: int, shaped_for: int | None) -> np.ndarray:
     if model.config.dtype != "float32":
         with jax.set_mesh(model.mesh):

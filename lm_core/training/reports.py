@@ -14,7 +14,7 @@ from lm_core.backend import hosts
 from lm_core.backend.hardware import mesh_peak_flops
 from lm_core.data.spelling import label
 from lm_core.errors import Diverged, UserError
-from lm_core.inference.probe import look_ahead, probe
+from lm_core.inference.probe import is_probed_as_scored, look_ahead, probe
 from lm_core.inference.sampling import Sampling, generate
 from lm_core.inference.scoring import Score, count_windows, score_batches
 from lm_core.inference.trained import NotFinite, Trained
@@ -75,7 +75,8 @@ class Reports:
         model = self.model(state.variables)
         for domain in range(len(self._splits)):
             next(self._score_batches(model, domain))
-        self.probe(model.variables)
+        if not (self._is_stock and is_probed_as_scored(model)):
+            self.probe(model.variables)
         self._require_causal(model, 0)
         if self._config.sample_every:
             self.samples(model.variables)

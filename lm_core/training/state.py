@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Int
 
 from lm_core.backend import halves
+from lm_core.backend.caches import until_code_changes
 from lm_core.backend.compiler import batch_jit
 from lm_core.config import Config
 from lm_core.model import Variables
@@ -25,6 +26,7 @@ def new_state(config: Config, variables: Variables) -> TrainState:
     return TrainState(jnp.zeros((), jnp.int32), variables, optimizer.init(variables["params"]))
 
 
+@until_code_changes(8)
 def abstract_state(config: Config, mesh: Mesh | AbstractMesh) -> TrainState:
     """The state's shapes and shardings. A moment of its parameter's shape is split alike, and others are copied."""
     variables = abstract_variables(config.model, mesh)

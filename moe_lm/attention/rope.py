@@ -1,11 +1,14 @@
 """Rotary position embedding (Su et al., 2021)."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 
+@functools.partial(jax.jit, static_argnames="base", inline=True)  # Traced once for all layers.
 def rotate(
     x: Float[Array, "batch length heads size"], positions: Int[Array, "batch length"], base: float
 ) -> Float[Array, "batch length heads size"]:

@@ -1,6 +1,7 @@
 """What a router is given, and what it returns."""
 
 import abc
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class RouterLayer(nn.Module):
         return self.router.route(self, x, inputs, mode)
 
 
+@functools.partial(jax.jit, inline=True)  # Traced once for all layers.
 def mean_over_tokens(values: Float[Array, "batch length *rest"], inputs: Inputs) -> Float[Array, "*rest"]:
     """The mean over the whole batch, on all devices, without its padding."""
     is_real = jnp.expand_dims(inputs.is_real, range(2, values.ndim))
