@@ -50,7 +50,8 @@ def tuning(parent, path, **changes):
     return override(moe_config(path, settings), changes)
 
 
-def test_a_child_keeps_what_its_parent_had_through_a_resume_a_branch_and_more_tuning(parent, tmp_path):
+def test_a_child_keeps_what_its_parent_had_through_a_resume_a_branch_and_more_tuning(parent, tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTAVO_CACHE", str(tmp_path / "cache"))  # Tests in other processes add to the shared one.
     data, copy = write(tmp_path / "a.jsonl", json_lines(CHATS)), shutil.copytree(parent, tmp_path / "parent")
     config = tuning(copy, data)
     octavo.train(config, tmp_path / "child", observer=StopAt(5))

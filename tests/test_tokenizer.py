@@ -125,10 +125,9 @@ def test_a_llama_tokenizer_marks_spaces_as_transformers_does(settings, model_typ
 
 
 def test_saved_dropout_is_ignored(tmp_path):
-    plain = llama_like()
-    expected = plain.encode(TEXT, add_special_tokens=False).ids
-    backend = tokenizers.Tokenizer.from_str(plain.to_str())  # The first has cached its words' pieces.
-    backend.model.dropout = 0.5
+    backend = llama_like()
+    expected = backend.encode(TEXT, add_special_tokens=False).ids
+    backend.model.dropout = 1.0  # A lower rate often changes nothing in a text that is one word.
     assert backend.encode(TEXT, add_special_tokens=False).ids != expected
     saved(tmp_path, backend).save(tmp_path)
     assert Tokenizer.load(tmp_path).encode([TEXT]) == [expected]
